@@ -1,0 +1,1 @@
+"""What is asked: frozen descriptors of memory, convolutions and attributes."""

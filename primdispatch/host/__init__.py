@@ -1,0 +1,1 @@
+"""What this machine offers: vector instructions, caches, cores and a disk store."""

@@ -1,0 +1,79 @@
+"""The table of vector instruction sets. All that differs between them stands here."""
+
+import functools
+import importlib
+import importlib.util
+
+import attrs
+
+
+@attrs.frozen(repr=False, cache_hash=True)
+class Isa:
+    name: str
+    lanes: int  # f32 values in a vector
+    registers: int
+    needs: tuple[str, ...]  # CPU features, as NumPy names them
+    llvm_cpu: str
+    llvm_features: str
+    spin_hint: str  # the instruction for a waiting loop
+    spins: int  # of those in about 100 microseconds
+    # (rows, vectors) of the GEMM micro-kernel, for each panel width. Sums, one row of weights
+    # and a broadcast must fit the registers, and each row needs a general register too.
+    gemm_tiles: tuple[tuple[int, int], ...]
+    peak_flops: float  # f32, one core: typical, since estimates only compare with each other
+
+    def __repr__(self) -> str:
+        return self.name
+
+
+# Widest first, which is the order of dispatch.
+ISAS = (
+    Isa(
+        name="avx512",
+        lanes=16,
+        registers=32,
+        needs=("AVX512F", "AVX512VL", "AVX512BW", "AVX512DQ", "AVX512CD"),
+        llvm_cpu="x86-64-v4",
+        llvm_features="-prefer-256-bit",
+        spin_hint="pause",
+        spins=2000,
+        gemm_tiles=((6, 4), (7, 3), (7, 2), (8, 1)),
+        peak_flops=140e9,
+    ),
+    Isa(
+        name="avx2",
+        lanes=8,
+        registers=16,
+        needs=("AVX2", "FMA3", "F16C"),
+        llvm_cpu="x86-64-v3",
+        llvm_features="",
+        spin_hint="pause",
+        spins=3000,
+        gemm_tiles=((6, 2), (4, 3), (8, 1)),
+        peak_flops=80e9,
+    ),
+    Isa(
+        name="neon",
+        lanes=4,
+        registers=32,
+        needs=("ASIMD",),
+        llvm_cpu="generic",
+        llvm_features="+neon",
+        spin_hint="isb",
+        spins=8000,
+        gemm_tiles=((5, 4), (8, 2), (8, 1)),
+        peak_flops=40e9,
+    ),
+)
+
+
+@functools.cache
+def host_isas() -> tuple[Isa, ...]:
+    """Those that this CPU and its operating system can run."""
+    features = importlib.import_module("numpy._core._multiarray_umath").__cpu_features__
+    return tuple(isa for isa in ISAS if all(features.get(need) for need in isa.needs))
+
+
+@functools.cache
+def jit_installed() -> bool:
+    return importlib.util.find_spec("llvmlite") is not None

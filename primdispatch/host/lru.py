@@ -1,0 +1,55 @@
+"""The in-memory cache that kernels and primitives are kept in."""
+
+from __future__ import annotations
+
+import os
+import threading
+from collections import OrderedDict
+from collections.abc import Hashable
+from typing import Generic, TypeVar
+
+T = TypeVar("T")
+
+
+class ByteLru(Generic[T]):
+    """Drops the least recently used values once their sizes add up to more than `capacity`."""
+
+    def __init__(self, capacity: int) -> None:
+        self.capacity = capacity
+        self.nbytes = 0
+        self._values: OrderedDict[Hashable, tuple[T, int]] = OrderedDict()
+        self._lock = fork_safe_lock()
+
+    def get(self, key: Hashable) -> T | None:
+        with self._lock:
+            found = self._values.get(key)
+            if found is None:
+                return None
+            self._values.move_to_end(key)
+            return found[0]
+
+    def put(self, key: Hashable, value: T, nbytes: int) -> None:
+        dropped = []  # freed after the lock, since a value's finaliser may take other locks
+        with self._lock:
+            if key in self._values or nbytes > self.capacity:
+                return
+            self._values[key] = (value, nbytes)
+            self.nbytes += nbytes
+            while self.nbytes > self.capacity:
+                dropped.append(self._values.popitem(last=False)[1])
+                self.nbytes -= dropped[-1][1]
+
+    def clear(self) -> None:
+        with self._lock:
+            dropped, self._values, self.nbytes = self._values, OrderedDict(), 0
+        dropped.clear()
+
+
+def fork_safe_lock() -> threading.RLock:
+    """A lock that `fork` takes too, so that no child inherits it from a thread that is gone."""
+    lock = threading.RLock()
+    if hasattr(os, "register_at_fork"):
+        os.register_at_fork(
+            before=lock.acquire, after_in_parent=lock.release, after_in_child=lock.release
+        )
+    return lock
