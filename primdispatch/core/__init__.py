@@ -1,0 +1,1 @@
+"""What every implementation shares: the problem, refusals, confs, costs and formulas."""

@@ -1,0 +1,16 @@
+"""Integer arithmetic for cutting work into blocks."""
+
+CACHE_LINE = 64
+
+
+def ceil_div(count: int, size: int) -> int:
+    return -(-count // size)
+
+
+def round_up(count: int, multiple: int) -> int:
+    return ceil_div(count, multiple) * multiple
+
+
+def even_block(count: int, limit: int) -> int:
+    """The block size that cuts `count` into as few blocks as `limit` allows, of like size."""
+    return max(1, ceil_div(count, ceil_div(max(count, 1), max(limit, 1))))

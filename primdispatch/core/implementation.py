@@ -1,0 +1,72 @@
+"""The contract between the dispatcher and an algorithm."""
+
+from collections.abc import Callable, Sequence
+from typing import Protocol
+
+import attrs
+
+from primdispatch.core.cost import Work, seconds
+from primdispatch.core.problem import Extent, Layout, Problem
+from primdispatch.core.reason import Refusal
+from primdispatch.desc.dtypes import Array
+from primdispatch.desc.memory import Packing
+from primdispatch.host.isa import Isa
+
+GENERATED = "generated"  # in `Algorithm.executors`: one entry for each row of the ISA table
+
+# run(src, packed weights, bias, dst, operands, scratch). It keeps no state between calls.
+# Data is indexed (n, d, h, w, c) whatever its layout, and has the type of the arithmetic.
+Runner = Callable[[Array, Array, Array | None, Array, Sequence[Array], Array], None]
+
+
+@attrs.frozen
+class Target:
+    """The executor and the machine that an entry is asked about."""
+
+    isa: Isa | None  # None for NumPy and SciPy
+    threads: int
+    l1_bytes: int
+    l2_bytes: int
+
+
+class Executor(Protocol):
+    """An algorithm's decisions for one problem. It holds no weights."""
+
+    def scratch_bytes(self, p: Problem, extent: Extent, threads: int) -> int:
+        """Memory to compute an output box of this size."""
+
+    def build(self, p: Problem, threads: int) -> Runner:
+        """Prepare to run `p`, which is the problem or a band of it, with zero padding."""
+
+
+@attrs.frozen(kw_only=True)
+class Conf:
+    """An acceptance. The dispatcher's wrapper adapts the caller's arrays to what it names."""
+
+    summary: str  # the decisions in words, for explain
+    executor: Executor
+    packing: Packing
+    work: Work
+    packing_work: Work  # counts where the weights are packed on each call
+    src_layout: Layout | None = Layout.CHANNELS_LAST  # None: any strides and type
+    dst_layout: Layout | None = Layout.CHANNELS_LAST
+    takes_dst_views: bool = False  # a band of a dense destination will do, dense or not
+    band_bytes: int | None = None  # scratch per band at which it runs best
+    band_rows: int = 1  # bands should have a multiple of this height
+
+    def seconds(self, p: Problem, isa: Isa | None) -> float:
+        """The estimated time of one call, before any reorder of the data."""
+        return seconds(self.work, isa) + p.packs_each_call * seconds(self.packing_work, isa)
+
+
+@attrs.frozen
+class Algorithm:
+    """One line of an ordered list.
+
+    `init_conf` is pure and imports no extra. It gives a conf, or all its reasons for refusing.
+    """
+
+    name: str
+    executors: tuple[str, ...]
+    init_conf: Callable[[Problem, Target], Conf | Refusal]
+    kind: str = "direct"  # the `algorithm` argument that admits it, besides "auto"

@@ -1,0 +1,80 @@
+"""One tap at a time: look up each output's source pixel, multiply, and add to the sums."""
+
+import itertools
+import math
+
+import attrs
+import numpy as np
+
+from primdispatch.arrays import gemm
+from primdispatch.arrays.buffers import Shape
+from primdispatch.arrays.executor import NumpyExecutor, permuted
+from primdispatch.core.implementation import Conf, Target
+from primdispatch.core.problem import Extent, Problem
+from primdispatch.desc.dtypes import Array
+
+# Adding more partial products than this in one running sum would cost f32 its accuracy.
+_TAPS_PER_SUBTOTAL = 128
+
+
+def _table(p: Problem, tap: tuple[int, ...], zero_row: int) -> Array:
+    """For each output, the row of the source that this tap reads."""
+    rows, inside = np.arange(p.batch), np.ones(p.batch, bool)
+    for axis, size in enumerate(p.in_size):
+        first = tap[axis] * p.dilation[axis] - p.pad_l[axis]
+        cells = first + np.arange(p.out_size[axis]) * p.strides[axis]
+        rows = rows[..., None] * size + cells
+        inside = inside[..., None] & (cells >= 0) & (cells < size)
+    return np.where(inside, rows, zero_row).reshape(-1)
+
+
+@attrs.frozen
+class _Executor(NumpyExecutor):
+    def buffers(self, p: Problem, extent: Extent) -> list[Shape]:
+        source_rows = math.prod(p.window_extent(extent)) + 1
+        outputs = (*extent, p.out_channels)
+        subtotal = outputs if p.taps > _TAPS_PER_SUBTOTAL else (0,)
+        return [(source_rows, p.in_channels), (math.prod(extent), p.in_channels), outputs, subtotal]
+
+    def temporary_bytes(self, p: Problem, extent: Extent) -> int:
+        return 32 * math.prod(extent)
+
+    def multiply(
+        self, p: Problem, src: Array, weights: Array, sums: Array, buffers: list[Array]
+    ) -> None:
+        source, picked, product, subtotal = buffers
+        src, p = _without_unread_cells(src, p)
+        zero_row = src.size // p.in_channels
+        np.copyto(source[:zero_row].reshape(src.shape), src, casting="unsafe")
+        source[zero_row] = 0
+
+        rows = picked.reshape(-1, p.groups, p.ic).swapaxes(0, 1)
+        taps = zip(
+            itertools.product(*map(range, p.kernel)), weights.reshape(p.taps, -1), strict=True
+        )
+        for first in range(0, p.taps, _TAPS_PER_SUBTOTAL):
+            total = subtotal if first else sums
+            for index, (tap, matrix) in enumerate(itertools.islice(taps, _TAPS_PER_SUBTOTAL)):
+                np.take(source, _table(p, tap, zero_row), axis=0, out=picked, mode="clip")
+                gemm.grouped_product(p, self.layout, rows, matrix, product if index else total)
+                if index:
+                    total += product
+            if first:
+                sums += subtotal
+
+
+def _without_unread_cells(src: Array, p: Problem) -> tuple[Array, Problem]:
+    windows, p = p.cut((0, 0, 0, 0), p.extent)
+    return src[:, *(slice(window.start, window.stop) for window in windows)], p
+
+
+def numpy_conf(p: Problem, target: Target) -> Conf:
+    work = gemm.blas_work(p.taps * p.groups, p.pixels, p.ic, p.oc, target.threads)
+    per_tap = gemm.copy_cost(p.pixels * p.in_channels, p.in_channels) + 12 * p.pixels
+    copied = 2 * p.src_elements + p.taps * per_tap + 2 * (p.taps - 1) * p.dst_elements
+    return _Executor().conf(
+        p,
+        f"{p.taps} gathered BLAS products",
+        permuted(p, "dhwgio"),
+        gemm.with_copies(work, p, copied, calls=10 + 20 * p.taps),
+    )

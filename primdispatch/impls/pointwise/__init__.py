@@ -1,0 +1,25 @@
+"""A 1x1 convolution is a plain matrix product: pixels by input channels, times the weights."""
+
+from collections.abc import Iterator
+
+from primdispatch.core.implementation import Algorithm, Conf, Target
+from primdispatch.core.problem import Problem
+from primdispatch.core.reason import Reason, Refusal, unsupported
+from primdispatch.impls.pointwise.on_numpy import numpy_conf
+
+
+def _refusals(p: Problem) -> Iterator[Reason]:
+    if p.taps != 1:
+        yield unsupported("kernel", p.spatial(p.kernel), (1,) * p.rank)
+    if p.is_padded:
+        padding = tuple(zip(p.spatial(p.pad_l), p.spatial(p.pad_r), strict=True))
+        yield unsupported("padding", padding, ((0, 0),) * p.rank)
+
+
+def init_conf(p: Problem, target: Target) -> Conf | Refusal:
+    if reasons := tuple(_refusals(p)):
+        return reasons
+    return numpy_conf(p, target)
+
+
+ALGORITHM = Algorithm("pointwise", ("numpy",), init_conf)

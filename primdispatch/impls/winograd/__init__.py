@@ -1,0 +1,35 @@
+"""Winograd's minimal filtering for 3x3 kernels: F(2,3) and F(4,3).
+
+Tiles of the source and the weights are transformed so that a convolution becomes one small matrix
+product per tile position (Lavin and Gray, "Fast Algorithms for Convolutional Neural Networks",
+2015). That saves 2.25 or 4 times the multiplications, and wins unless channels or tiles are few.
+"""
+
+from collections.abc import Iterator
+
+from primdispatch.core.implementation import Algorithm, Conf, Target
+from primdispatch.core.problem import Problem
+from primdispatch.core.reason import Reason, Refusal, unsupported
+from primdispatch.impls.winograd.on_numpy import numpy_conf
+from primdispatch.impls.winograd.transforms import TILES
+
+
+def _refusals(p: Problem) -> Iterator[Reason]:
+    if p.spatial(p.kernel) != (3, 3):
+        yield unsupported("kernel", p.spatial(p.kernel), (3, 3))
+    if p.strides != (1, 1, 1):
+        yield unsupported("strides", p.spatial(p.strides), (1,) * p.rank)
+    if p.dilation != (1, 1, 1):
+        yield unsupported("dilation", p.spatial(p.dilation), (1,) * p.rank)
+    if p.groups != 1:
+        yield unsupported("groups", p.groups, 1)
+
+
+def init_conf(p: Problem, target: Target) -> Conf | Refusal:
+    if reasons := tuple(_refusals(p)):
+        return reasons
+    confs = (numpy_conf(p, target, tile) for tile in TILES)
+    return min(confs, key=lambda conf: conf.seconds(p, target.isa))
+
+
+ALGORITHM = Algorithm("winograd", ("numpy",), init_conf, kind="winograd")
