@@ -1,0 +1,1 @@
+"""What users call: memory, primitives, plans and one-call functions."""

@@ -1,0 +1,1 @@
+"""Walks an ordered list, explains the walk, and runs what it chose."""

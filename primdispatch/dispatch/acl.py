@@ -1,0 +1,91 @@
+"""The decisions of oneDNN's Arm Compute Library back end, as heuristic refusals."""
+
+from collections.abc import Iterator
+
+from primdispatch.core.problem import Layout, Problem
+from primdispatch.core.reason import Reason, heuristic
+from primdispatch.desc.conv import FORWARD
+from primdispatch.desc.memory import format_of
+from primdispatch.desc.tags import parse_tag
+
+_LISTED = ("winograd", "indirect_gemm", "im2col_gemm")
+_WINOGRAD_MAX_SIZE = 112
+_WINOGRAD_MIN_CHANNELS = 64
+_THREADS = 28  # Winograd's most, and indirect GEMM's least
+
+
+def refusals(algorithm: str, p: Problem, threads: int) -> Iterator[Reason]:
+    if algorithm == "reference":
+        return
+    if algorithm not in _LISTED:
+        message = "not in the Arm Compute Library's list"
+        fix = "pass heuristics='default'"
+        yield heuristic("acl_list", algorithm, _LISTED, message=message, fix=fix)
+    yield from _shared(p)
+    if algorithm == "winograd":
+        yield from _winograd(p, threads)
+    elif algorithm == "indirect_gemm":
+        yield from _indirect_gemm(p, threads)
+
+
+def _rule(
+    name: str, actual: object, wanted: object, want: str = "", fix: str | None = None
+) -> Reason:
+    message = f"{name.replace('_', ' ')} is {actual}, ACL wants {want or wanted}"
+    return heuristic(f"acl_{name}", actual, wanted, message=message, fix=fix)
+
+
+def _shared(p: Problem) -> Iterator[Reason]:
+    if p.prop_kind not in FORWARD:
+        yield _rule("prop_kind", p.prop_kind, "forward")
+    if p.rank != 2:
+        yield _rule("rank", p.rank, 2, "2 spatial axes")
+    if p.groups != 1:
+        yield _rule("groups", p.groups, 1)
+    if min(p.pad_l) < 0:
+        yield _rule("left_padding", p.spatial(p.pad_l), 0, "none below 0", "slice src instead")
+    for name, tensor in (("src", p.src), ("dst", p.dst)):
+        if tensor.layout is None:
+            yield _rule(f"{name}_tag", tensor.tag, ("nhwc", "nchw"), "nhwc or nchw", "use nhwc")
+    if p.src.tag != p.dst.tag:
+        yield _rule(
+            "tags", (p.src.tag, p.dst.tag), "equal", "src and dst alike", "use nhwc for both"
+        )
+    if stored := format_of(p.weights):
+        first = p.src.layout is Layout.CHANNELS_FIRST
+        ndim = len(p.weights.dims)
+        in_order = "abx" if first else "abxc" if ndim > p.rank + 2 else "axb"
+        if stored != parse_tag(in_order, ndim):
+            wanted = "oihw" if first else "ohwi"
+            want, fix = f"any, or {wanted} with {p.src.tag}", "give the weights as any"
+            yield _rule("weights_tag", p.weights.tag, wanted, want, fix)
+
+
+def _winograd(p: Problem, threads: int) -> Iterator[Reason]:
+    for name, values in (("strides", p.strides), ("dilation", p.dilation)):
+        if values != (1, 1, 1):
+            yield _rule(name, p.spatial(values), (1,) * p.rank)
+    if p.algorithm != "auto":
+        return
+    fix = "pass algorithm='winograd'"
+    for name, size in (("ih", p.in_size[1]), ("iw", p.in_size[2])):
+        if size > _WINOGRAD_MAX_SIZE:
+            yield _rule(name, size, _WINOGRAD_MAX_SIZE, f"at most {_WINOGRAD_MAX_SIZE}", fix)
+    for name, channels in (("ic", p.in_channels), ("oc", p.out_channels)):
+        if channels < _WINOGRAD_MIN_CHANNELS:
+            least = _WINOGRAD_MIN_CHANNELS
+            yield _rule(name, channels, least, f"at least {least}", fix)
+    if threads > _THREADS:
+        yield _rule("threads", threads, _THREADS, f"at most {_THREADS}", fix)
+
+
+def _indirect_gemm(p: Problem, threads: int) -> Iterator[Reason]:
+    for name, size in (("kh", p.kernel[1]), ("kw", p.kernel[2])):
+        if size == 1:
+            yield _rule(name, size, 2, "at least 2")
+    if threads < _THREADS:
+        yield _rule(
+            "threads", threads, _THREADS, f"at least {_THREADS}", f"pass threads={_THREADS}"
+        )
+    if p.src.layout is Layout.CHANNELS_FIRST:
+        yield _rule("layout", p.src.tag, "nhwc", fix="use nhwc")

@@ -1,0 +1,126 @@
+"""Cutting a problem into bands of output, so that copies and scratch stay within a budget."""
+
+import bisect
+import itertools
+import math
+from collections.abc import Callable, Iterator
+from typing import cast
+
+import attrs
+
+from primdispatch.arrays.buffers import Shape, carved_bytes
+from primdispatch.core.cost import Work
+from primdispatch.core.counting import ceil_div, even_block, round_up
+from primdispatch.core.implementation import Conf
+from primdispatch.core.problem import Extent, Layout, Problem, Tensor
+from primdispatch.host.isa import Isa
+
+DEFAULT_MAX_SCRATCH = 60 << 20  # leaves room under 64 MiB for NumPy's own small buffers
+_STAGED_BAND_BYTES = 12 << 20  # copies of this size are still in the last cache when they are read
+
+
+@attrs.frozen(cache_hash=True)
+class Staged:
+    """Which arrays the executor cannot take as they are, so that they pass through a copy."""
+
+    src: bool
+    dst: bool
+    operands: tuple[bool, ...]  # for each operand of the result's size
+
+    @property
+    def any(self) -> bool:
+        return self.src or self.dst or any(self.operands)
+
+
+@attrs.frozen
+class Bands:
+    extent: Extent  # of one band
+    buffers: tuple[Shape, ...]  # flat, for the source, the destination and each operand
+    scratch_bytes: int
+    count: int
+
+
+def expected_staging(p: Problem, conf: Conf) -> Staged:
+    """For arrays that are what their descriptors say."""
+
+    def differs(tensor: Tensor, layout: Layout | None) -> bool:
+        if layout is None:
+            return tensor.layout is None
+        return layout not in tensor.dense_as or tensor.dtype != p.arithmetic.name
+
+    dst = differs(p.dst, conf.dst_layout)
+    operands = tuple(dst for step in p.steps if step.source == "full")
+    return Staged(differs(p.src, conf.src_layout) or fills_padding(p), dst, operands)
+
+
+def fills_padding(p: Problem) -> bool:
+    """Executors know only zero padding; the other modes are copied in."""
+    return p.padding_mode != "zeros" and p.is_padded
+
+
+def plan_bands(p: Problem, conf: Conf, staged: Staged, threads: int, budget: int) -> Bands:
+    """The largest bands that suit. If even one pixel exceeds `budget`, so does the result."""
+
+    def buffers(extent: Extent) -> tuple[Shape, ...]:
+        # A band of a dense array need not be dense itself.
+        partial = extent != p.extent
+        source = math.prod(p.window_extent(extent)) * p.in_channels
+        result = math.prod(extent) * p.out_channels
+        cut_result = partial and not conf.takes_dst_views
+        return (
+            (source * (staged.src or (partial and conf.src_layout is not None)),),
+            *((result * (flag or cut_result),) for flag in (staged.dst, *staged.operands)),
+        )
+
+    def scratch(extent: Extent) -> int:
+        # A blocked tensor is read and written through one more copy.
+        copies = 1 if p.src.layout and p.dst.layout else 2
+        own = conf.executor.scratch_bytes(p, extent, threads)
+        return own + copies * carved_bytes(buffers(extent), p.arithmetic.itemsize)
+
+    preferred = conf.band_bytes or (_STAGED_BAND_BYTES if staged.any else budget)
+    if not conf.band_bytes and staged.any:
+        preferred += conf.executor.scratch_bytes(p, p.extent, threads)
+    extent = (
+        _largest(p.extent, scratch, min(preferred, budget), conf.band_rows)
+        or _largest(p.extent, scratch, budget, conf.band_rows)
+        or (1, 1, 1, 1)
+    )
+    count = math.prod(ceil_div(n, max(size, 1)) for n, size in zip(p.extent, extent, strict=True))
+    return Bands(extent, buffers(extent), scratch(extent), count)
+
+
+def _largest(
+    whole: Extent, scratch: Callable[[Extent], int], budget: int, rows: int
+) -> Extent | None:
+    """Whole images if they fit, else whole planes, whole rows, or a part of one row."""
+    if scratch(whole) <= budget:
+        return whole
+    for axis, size in enumerate(whole):
+
+        def box(count: int, axis: int = axis) -> Extent:
+            return cast(Extent, (1,) * axis + (count,) + whole[axis + 1 :])
+
+        if size > 1 and scratch(box(1)) <= budget:
+            most = 1 + bisect.bisect(range(2, size), budget, key=lambda n: scratch(box(n)))
+            multiple = rows if axis == 2 and most >= rows else 1
+            even = round_up(even_block(size, most - most % multiple), multiple)
+            return box(next((n for n in (even, most) if scratch(box(n)) <= budget), 1))
+    return None
+
+
+def boxes(whole: Extent, band: Extent) -> Iterator[tuple[Extent, Extent]]:
+    """(start, extent) of each band."""
+    for start in itertools.product(*map(range, (0,) * 4, whole, band)):
+        extent = (min(size, n - at) for at, size, n in zip(start, band, whole, strict=True))
+        yield cast(Extent, start), cast(Extent, tuple(extent))
+
+
+def staging_work(p: Problem, staged: Staged, bands: Bands, isa: Isa | None, threads: int) -> Work:
+    results = staged.dst + sum(staged.operands)
+    source = staged.src * bands.count * math.prod(p.window_extent(bands.extent)) * p.in_channels
+    copied = (source + results * p.dst_elements) * p.arithmetic.itemsize
+    calls = bands.count * (20 + 4 * results) if staged.any or bands.count > 1 else 0
+    if isa:
+        return Work(bytes=1.5 * copied, threads=threads, calls=calls)
+    return Work(numpy_bytes=5 * copied, calls=calls)

@@ -1,0 +1,115 @@
+"""The entries of a list, `algorithm:executor`, and the refusals that need no `init_conf`."""
+
+import functools
+from collections.abc import Iterator
+
+import attrs
+
+from primdispatch.core.implementation import GENERATED, Algorithm
+from primdispatch.core.problem import Problem
+from primdispatch.core.reason import Reason, heuristic, unsupported
+from primdispatch.core.types import ARITHMETIC
+from primdispatch.desc import checks
+from primdispatch.desc.attr import ISA_CAPS, Attr
+from primdispatch.desc.conv import FORWARD
+from primdispatch.desc.memory import packing_of
+from primdispatch.errors import InvalidArguments
+from primdispatch.host.isa import ISAS, Isa, host_isas, jit_installed
+
+# NumPy does this much in about a millisecond, and compiling takes a hundred times that.
+TINY_FLOPS = 2_000_000
+
+# Codes of the refusals that hold for an executor whatever the algorithm.
+EXECUTOR_CODES = ("isa", "max_isa", "extra", "executor_dtype", "tiny")
+
+
+@attrs.frozen
+class Entry:
+    name: str
+    algorithm: Algorithm
+    isa: Isa | None
+
+    def is_named(self, name: str | None) -> bool:
+        return name in (self.name, self.algorithm.name)
+
+
+@functools.cache
+def expand(algorithms: tuple[Algorithm, ...]) -> tuple[Entry, ...]:
+    entries = []
+    for algorithm in algorithms:
+        for executor in algorithm.executors:
+            if executor == GENERATED:
+                entries += [Entry(f"{algorithm.name}:{isa.name}", algorithm, isa) for isa in ISAS]
+            else:
+                entries.append(Entry(f"{algorithm.name}:{executor}", algorithm, None))
+    return tuple(entries)
+
+
+def check_names(entries: tuple[Entry, ...], attr: Attr) -> None:
+    algorithms = list(dict.fromkeys(entry.algorithm.name for entry in entries))
+    known = [*algorithms, *(entry.name for entry in entries)]
+    for argument, name in (("impl", attr.impl), *(("skip", name) for name in attr.skip)):
+        if name is not None and name not in known:
+            raise InvalidArguments(
+                f"{argument} cannot be {checks.shown(name)}{checks.suggestion(name, known)}; "
+                f"choose from {', '.join(algorithms)}, or an entry such as {entries[-1].name}"
+            )
+
+
+def executor_refusals(isa: Isa | None, p: Problem, attr: Attr) -> Iterator[Reason]:
+    if isa is None:
+        return
+    if isa not in host_isas():
+        has = tuple(own.name for own in host_isas())
+        yield unsupported("isa", has, isa.name, message=f"this CPU has no {isa.name}")
+    if attr.max_isa and ISA_CAPS.index(isa.name) > ISA_CAPS.index(attr.max_isa):
+        message = f"max_isa={attr.max_isa!r} leaves out {isa.name}"
+        yield unsupported("max_isa", attr.max_isa, isa.name, message=message, fix="drop max_isa")
+    if not jit_installed():
+        message = "generated code needs llvmlite, which is not installed"
+        fix = "install primdispatch with its [jit] extra"
+        yield unsupported("extra", None, "llvmlite", message=message, fix=fix)
+    if not p.arithmetic.generated:
+        message = f"generated code computes in f32, not {p.arithmetic.name}"
+        yield unsupported(
+            "executor_dtype", p.arithmetic.name, "f32", message=message, fix="use f32"
+        )
+    if p.one_call and p.flops < TINY_FLOPS:
+        message = f"one call of {p.flops:,} operations is not worth compiling, want {TINY_FLOPS:,}"
+        yield heuristic("tiny", p.flops, TINY_FLOPS, message=message, fix="use plan_conv")
+
+
+def problem_refusals(p: Problem, attr: Attr) -> Iterator[Reason]:
+    """What no entry of the list can do."""
+    if attr.engine not in (None, "cpu"):
+        yield unsupported("engine", attr.engine, "cpu", fix="pass engine='cpu'")
+    if p.prop_kind not in FORWARD:
+        yield unsupported("prop_kind", p.prop_kind, FORWARD[0])
+    for name, tensor in (("src", p.src), ("weights", p.weights), ("dst", p.dst)):
+        if tensor.dtype not in ARITHMETIC:
+            message = f"{name} is {tensor.dtype}, want a float type"
+            fix = f"make {name} f32"
+            yield unsupported(
+                f"{name}_dtype", tensor.dtype, tuple(ARITHMETIC), message=message, fix=fix
+            )
+
+
+def selection_refusals(entry: Entry, p: Problem, attr: Attr) -> Iterator[Reason]:
+    """What the caller has ruled out."""
+    name, kind = entry.algorithm.name, entry.algorithm.kind
+    if attr.impl and not entry.is_named(attr.impl):
+        message = f"impl={attr.impl!r} forces another entry"
+        yield unsupported("impl", attr.impl, name, message=message, fix="drop impl")
+    if any(map(entry.is_named, attr.skip)):
+        yield unsupported("skip", attr.skip, (), message="skip names it", fix="drop it from skip")
+    if p.algorithm not in ("auto", kind):
+        fix = "pass algorithm='auto'"
+        yield unsupported("algorithm", p.algorithm, "auto", fix=fix)
+
+
+def packing_refusal(p: Problem, packing: object) -> Iterator[Reason]:
+    """Weights that are packed already suit only the entries that pack them the same way."""
+    given = packing_of(p.weights)
+    if given is not None and given != packing:
+        message = "the weights are packed for another implementation"
+        yield unsupported("weights_tag", "packed", "any", message=message, fix="give them as any")

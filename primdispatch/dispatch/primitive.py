@@ -1,0 +1,91 @@
+"""From descriptors to a report, and to a cached primitive that is ready to run."""
+
+import sys
+import warnings
+from pathlib import Path
+
+import attrs
+
+from primdispatch import impls
+from primdispatch.core.problem import Problem, Usage, normalise
+from primdispatch.desc.attr import Attr
+from primdispatch.desc.conv import ConvDesc
+from primdispatch.dispatch import verbose, walk
+from primdispatch.dispatch.execution import Execution
+from primdispatch.dispatch.report import Report
+from primdispatch.dispatch.verdict import Verdict
+from primdispatch.errors import PerformanceWarning, Unimplemented
+from primdispatch.host.lru import ByteLru
+
+_LARGE_FLOPS = 100_000_000
+# A report takes about 16 KiB, and a primitive may keep a kernel alive that its own cache dropped.
+_REPORT_BYTES = 24 << 10
+_KERNEL_BYTES = 200 << 10
+
+primitives: ByteLru["Primitive"] = ByteLru(32 << 20)
+
+
+@attrs.define(eq=False)
+class Primitive:
+    impl: str
+    report: Report
+    execution: Execution
+    announced: bool = False
+
+
+def explain(desc: ConvDesc, attr: Attr, usage: Usage) -> Report:
+    return _dispatch(desc, attr, usage)[0]
+
+
+def primitive_for(desc: ConvDesc, attr: Attr, usage: Usage) -> Primitive:
+    key = (desc, attr, usage, walk.threads_of(attr))
+    primitive = primitives.get(key)
+    if primitive is None:
+        primitive = _create(desc, attr, usage)
+        primitives.put(
+            key, primitive, _REPORT_BYTES + _KERNEL_BYTES * bool(primitive.execution.isa)
+        )
+    if not primitive.announced and verbose.level():
+        primitive.announced = True
+        verbose.announce(primitive.report)
+    return primitive
+
+
+def _dispatch(
+    desc: ConvDesc, attr: Attr, usage: Usage
+) -> tuple[Report, Problem, list[walk.Candidate]]:
+    p = normalise(desc, attr, usage)
+    candidates = walk.ask_all(impls.CONVOLUTION, p, attr)
+    if attr.heuristics != "acl":
+        candidates = walk.refuse_slower(candidates, attr)
+    report = Report(desc, attr, tuple(map(_verdict, candidates)), p, walk.threads_of(attr))
+    return report, p, candidates
+
+
+def _verdict(candidate: walk.Candidate) -> Verdict:
+    if not candidate.conf or any(reason.kind == "unsupported" for reason in candidate.reasons):
+        return Verdict(candidate.entry.name, candidate.reasons, candidate.waived)
+    summary = candidate.conf.summary + "; data is reordered" * candidate.reorders
+    return Verdict(
+        candidate.entry.name, candidate.reasons, candidate.waived, candidate.seconds, summary
+    )
+
+
+def _create(desc: ConvDesc, attr: Attr, usage: Usage) -> Primitive:
+    report, p, candidates = _dispatch(desc, attr, usage)
+    chosen = next((candidate for candidate in candidates if not candidate.reasons), None)
+    if chosen is None:
+        raise Unimplemented(report)
+    if chosen.entry.algorithm.name == "reference" and not attr.impl and p.flops >= _LARGE_FLOPS:
+        message = f"a large convolution falls to the slow reference implementation:\n{report}"
+        warnings.warn(message, PerformanceWarning, stacklevel=_callers_level())
+    return Primitive(chosen.entry.name, report, walk.execution_of(chosen, p, attr))
+
+
+def _callers_level() -> int:
+    """The `stacklevel` of the first frame outside the package."""
+    package = str(Path(impls.__file__).parents[1])
+    frame, level = sys._getframe(1), 1
+    while frame.f_back and frame.f_code.co_filename.startswith(package):
+        frame, level = frame.f_back, level + 1
+    return level

@@ -1,0 +1,73 @@
+"""The record of one walk down the list."""
+
+from typing import Any
+
+import attrs
+
+from primdispatch.core.problem import Problem
+from primdispatch.core.reason import Reason
+from primdispatch.desc.attr import Attr
+from primdispatch.desc.conv import ConvDesc
+from primdispatch.dispatch import render
+from primdispatch.dispatch.facts import facts
+from primdispatch.dispatch.verdict import Verdict
+
+
+@attrs.frozen(repr=False)
+class Report:
+    """The normalised problem and every entry's verdict. Print it, or show it in a notebook."""
+
+    desc: ConvDesc
+    attr: Attr
+    verdicts: tuple[Verdict, ...]
+    _problem: Problem
+    _threads: int
+
+    @property
+    def problem(self) -> str:
+        """The sizes as a benchdnn descriptor."""
+        return str(self.desc)
+
+    @property
+    def chosen(self) -> str | None:
+        """The first entry that accepted."""
+        return next((verdict.impl for verdict in self.verdicts if verdict.accepted), None)
+
+    def to_dict(self) -> dict[str, Any]:
+        """Plain values, ready for `json.dumps`."""
+
+        def listed(reasons: tuple[Reason, ...]) -> list[dict[str, Any]]:
+            return [attrs.asdict(reason) for reason in reasons]
+
+        return {
+            "problem": self.problem,
+            "normalised": self._facts(),
+            "chosen": self.chosen,
+            "verdicts": [
+                {
+                    "impl": verdict.impl,
+                    "accepted": verdict.accepted,
+                    "reasons": listed(verdict.reasons),
+                    "waived": listed(verdict.waived),
+                    "seconds": verdict.seconds,
+                    "summary": verdict.summary,
+                }
+                for verdict in self.verdicts
+            ],
+        }
+
+    def __repr__(self) -> str:
+        return render.plain(self._lines())
+
+    def __rich__(self) -> Any:
+        return render.for_terminal(self._lines())
+
+    def _repr_html_(self) -> str:
+        return render.html(self._lines())
+
+    def _facts(self) -> dict[str, str]:
+        return facts(self.desc, self.attr, self._problem, self._threads)
+
+    def _lines(self) -> list[render.Line]:
+        measured = self.attr.heuristics == "measure"
+        return render.lines(self.problem, self._facts(), self.verdicts, self.chosen, measured)

@@ -1,0 +1,124 @@
+"""Walking the list. In every mode, the first entry with no refusal wins."""
+
+import functools
+
+import attrs
+
+from primdispatch.core.cost import seconds
+from primdispatch.core.implementation import Algorithm, Conf, Target
+from primdispatch.core.problem import Problem
+from primdispatch.core.reason import Reason, Refusal, heuristic, unsupported
+from primdispatch.desc.attr import Attr
+from primdispatch.dispatch import acl, entries
+from primdispatch.dispatch.bands import (
+    DEFAULT_MAX_SCRATCH,
+    expected_staging,
+    plan_bands,
+    staging_work,
+)
+from primdispatch.dispatch.entries import Entry
+from primdispatch.dispatch.execution import Execution
+from primdispatch.dispatch.units import duration, size
+from primdispatch.host.cpu import cache_bytes, core_budget
+
+MARGIN = 1.05  # a later entry must be this much faster to displace an earlier one
+
+
+@attrs.frozen
+class Candidate:
+    """What the walk found out about one entry."""
+
+    entry: Entry
+    reasons: Refusal
+    waived: Refusal = ()
+    conf: Conf | None = None
+    seconds: float | None = None
+    reorders: bool = False
+
+
+def threads_of(attr: Attr) -> int:
+    return attr.threads or core_budget()
+
+
+def scratch_budget(attr: Attr) -> int:
+    return DEFAULT_MAX_SCRATCH if attr.max_scratch is None else attr.max_scratch
+
+
+def execution_of(candidate: Candidate, p: Problem, attr: Attr) -> Execution:
+    assert candidate.conf
+    return Execution(
+        p,
+        candidate.conf,
+        candidate.entry.isa,
+        threads=threads_of(attr),
+        deterministic=attr.deterministic,
+        budget=scratch_budget(attr),
+    )
+
+
+def ask_all(algorithms: tuple[Algorithm, ...], p: Problem, attr: Attr) -> list[Candidate]:
+    """Every entry's own answer, before any is compared with another."""
+    listed = entries.expand(algorithms)
+    entries.check_names(listed, attr)
+    threads = 1 if attr.deterministic else threads_of(attr)
+    for_all = tuple(entries.problem_refusals(p, attr))
+    for_executor = functools.cache(lambda isa: tuple(entries.executor_refusals(isa, p, attr)))
+
+    candidates = []
+    for entry in listed:
+        target = Target(entry.isa, threads, cache_bytes(1), cache_bytes(2))
+        found = _ask(entry, p, target, scratch_budget(attr))
+        reasons = (
+            *for_all,
+            *entries.selection_refusals(entry, p, attr),
+            *for_executor(entry.isa),
+            *found.reasons,
+            *(acl.refusals(entry.algorithm.name, p, threads) if attr.heuristics == "acl" else ()),
+        )
+        waived = [r for r in reasons if r.kind == "heuristic" and entry.is_named(attr.impl)]
+        kept = tuple(reason for reason in reasons if reason not in waived)
+        candidates.append(attrs.evolve(found, reasons=kept, waived=tuple(waived)))
+    return candidates
+
+
+def _ask(entry: Entry, p: Problem, target: Target, budget: int) -> Candidate:
+    conf = entry.algorithm.init_conf(p, target)
+    if not isinstance(conf, Conf):
+        return Candidate(entry, conf)
+    staged = expected_staging(p, conf)
+    bands = plan_bands(p, conf, staged, target.threads, budget)
+    reasons = list(entries.packing_refusal(p, conf.packing))
+    if (least := bands.scratch_bytes) > budget:
+        message = f"its smallest block needs {size(least)} of scratch, the limit is {size(budget)}"
+        fix = f"pass max_scratch={least}"
+        reasons.append(unsupported("scratch", least, budget, message=message, fix=fix))
+    copies = seconds(staging_work(p, staged, bands, entry.isa, target.threads), entry.isa)
+    return Candidate(
+        entry, tuple(reasons), (), conf, conf.seconds(p, entry.isa) + copies, staged.any
+    )
+
+
+def refuse_slower(candidates: list[Candidate], attr: Attr) -> list[Candidate]:
+    """Add a refusal to each acceptable entry that a later one beats by more than the margin."""
+    code = "measured" if attr.heuristics == "measure" else "estimate"
+    result: list[Candidate] = []
+    best_name, best = "", float("inf")
+    for candidate in reversed(candidates):
+        own = candidate.seconds
+        if not candidate.reasons and own is not None:
+            if own > best * MARGIN:
+                reason = _slower(code, candidate.entry, own, best_name, best)
+                if candidate.entry.is_named(attr.impl):
+                    candidate = attrs.evolve(candidate, waived=(*candidate.waived, reason))
+                else:
+                    candidate = attrs.evolve(candidate, reasons=(reason,))
+            elif own < best:
+                best_name, best = candidate.entry.name, own
+        result.append(candidate)
+    return result[::-1]
+
+
+def _slower(code: str, entry: Entry, own: float, rival: str, best: float) -> Reason:
+    verb = "measured" if code == "measured" else "estimated"
+    message = f"{verb} at {duration(own)}, against {duration(best)} for {rival}"
+    return heuristic(code, own, best, message=message, fix=f"pass impl={entry.name!r}")
