@@ -3,6 +3,7 @@
 import sys
 import warnings
 from pathlib import Path
+from typing import NamedTuple
 
 import attrs
 
@@ -10,7 +11,7 @@ from primdispatch import impls
 from primdispatch.core.problem import Problem, Usage, normalise
 from primdispatch.desc.attr import Attr
 from primdispatch.desc.conv import ConvDesc
-from primdispatch.dispatch import verbose, walk
+from primdispatch.dispatch import measure, timing, verbose, walk
 from primdispatch.dispatch.execution import Execution
 from primdispatch.dispatch.report import Report
 from primdispatch.dispatch.verdict import Verdict
@@ -33,8 +34,15 @@ class Primitive:
     announced: bool = False
 
 
+class Decision(NamedTuple):
+    report: Report
+    problem: Problem
+    candidates: list[walk.Candidate]
+    timings: measure.Timings
+
+
 def explain(desc: ConvDesc, attr: Attr, usage: Usage) -> Report:
-    return _dispatch(desc, attr, usage)[0]
+    return dispatch(desc, attr, usage).report
 
 
 def primitive_for(desc: ConvDesc, attr: Attr, usage: Usage) -> Primitive:
@@ -51,15 +59,27 @@ def primitive_for(desc: ConvDesc, attr: Attr, usage: Usage) -> Primitive:
     return primitive
 
 
-def _dispatch(
-    desc: ConvDesc, attr: Attr, usage: Usage
-) -> tuple[Report, Problem, list[walk.Candidate]]:
+def dispatch(
+    desc: ConvDesc,
+    attr: Attr,
+    usage: Usage,
+    *,
+    force: bool = False,
+    progress: timing.Progress = timing.no_progress,
+) -> Decision:
+    """`force` and `progress` are for `heuristics="measure"`."""
     p = normalise(desc, attr, usage)
     candidates = walk.ask_all(impls.CONVOLUTION, p, attr)
-    if attr.heuristics != "acl":
-        candidates = walk.refuse_slower(candidates, attr)
-    report = Report(desc, attr, tuple(map(_verdict, candidates)), p, walk.threads_of(attr))
-    return report, p, candidates
+    timings = measure.Timings()
+    if attr.heuristics == "measure":
+        timings = measure.timings(desc, attr, p, candidates, force=force, progress=progress)
+    if timings.seconds:
+        candidates = measure.in_place_of_estimates(candidates, timings.seconds, attr)
+    elif attr.heuristics != "acl":
+        candidates = walk.refuse_slower(candidates, attrs.evolve(attr, heuristics="default"))
+    verdicts = tuple(map(_verdict, candidates))
+    report = Report(desc, attr, verdicts, frozenset(timings.seconds), p, walk.threads_of(attr))
+    return Decision(report, p, candidates, timings)
 
 
 def _verdict(candidate: walk.Candidate) -> Verdict:
@@ -72,7 +92,7 @@ def _verdict(candidate: walk.Candidate) -> Verdict:
 
 
 def _create(desc: ConvDesc, attr: Attr, usage: Usage) -> Primitive:
-    report, p, candidates = _dispatch(desc, attr, usage)
+    report, p, candidates, _ = dispatch(desc, attr, usage)
     chosen = next((candidate for candidate in candidates if not candidate.reasons), None)
     if chosen is None:
         raise Unimplemented(report)

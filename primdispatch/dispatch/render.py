@@ -1,7 +1,7 @@
 """Laying out a report once, as styled lines, for plain text, a terminal and a notebook."""
 
 import textwrap
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from html import escape
 from typing import Any
 
@@ -10,10 +10,13 @@ from primdispatch.dispatch.entries import EXECUTOR_CODES
 from primdispatch.dispatch.units import duration
 from primdispatch.dispatch.verdict import Verdict
 
-Line = list[tuple[str, str]]  # (text, style)
+Line = list[tuple[str, str]]  # (text, style); the first is the label
 
 _WIDTH = 100
 _INDENT = " " * 11
+# Codes of the reasons that say nothing of the algorithm, and would repeat down the list.
+_SHARED = (*EXECUTOR_CODES, "impl", "skip", "acl_list")
+_OUTRUN = ("estimate", "measured", "untimed")  # nothing is wrong but the time
 # For rich, and as CSS that reads on both light and dark pages.
 _STYLES = {
     "": ("", ""),
@@ -21,6 +24,7 @@ _STYLES = {
     "quiet": ("dim", "opacity:0.65"),
     "chosen": ("bold green", "color:#2a9d4a;font-weight:bold"),
     "accepts": ("green", "color:#2a9d4a"),
+    "slower": ("yellow", "color:#c28400"),
     "refused": ("red", "color:#d9534f"),
     "unsupported": ("red", "color:#d9534f"),
     "heuristic": ("yellow", "color:#c28400"),
@@ -33,72 +37,116 @@ def lines(
     facts: dict[str, str],
     verdicts: Sequence[Verdict],
     chosen: str | None,
-    measured: bool,
+    measured: Collection[str],
 ) -> list[Line]:
-    """Reasons that many entries share stand once: with all, or with their executor."""
+    """Entries in the order of the list, each with its own reasons, then the reasons they share."""
     outcome = (chosen, "chosen") if chosen else ("no implementation", "refused")
-    result: list[Line] = [[(problem, "name"), (" -> ", "quiet"), outcome]]
+    result: list[Line] = [[("", ""), (problem, "name"), (" -> ", "quiet"), outcome]]
     result += [[(f"  {label:<9}", "quiet"), (text, "")] for label, text in facts.items()]
     result.append([])
 
     everywhere = [r for r in verdicts[0].reasons if all(r in v.reasons for v in verdicts)]
-    if everywhere:
-        result += [*_heading("refused", ["every entry"]), *_reasons(everywhere)]
-
-    by_executor: dict[str, list[Verdict]] = {}
     groups: dict[object, list[Verdict]] = {}
-    shown: dict[str, list[Reason]] = {}
+    own: dict[str, list[Reason]] = {}
     for verdict in verdicts:
-        algorithm, executor = verdict.impl.split(":")
-        own = [r for r in verdict.reasons if r.code not in EXECUTOR_CODES and r not in everywhere]
-        shown[verdict.impl] = own
-        if any(reason.code in EXECUTOR_CODES for reason in verdict.reasons):
-            by_executor.setdefault(executor, []).append(verdict)
-        if own or verdict.accepted:
-            key = verdict.impl if verdict.accepted else (algorithm, *map(str, own))
+        reasons = [r for r in verdict.reasons if r.code not in _SHARED and r not in everywhere]
+        own[verdict.impl] = reasons
+        if verdict.accepted or _is_outrun(verdict):
+            groups[verdict.impl] = [verdict]
+        elif reasons:
+            key = (verdict.impl.split(":")[0], *map(str, reasons))
             groups.setdefault(key, []).append(verdict)
 
+    width = max(len(verdict.impl) for verdict in verdicts)
     for first, *others in groups.values():
-        if first.accepted:
-            result.append(_accepted(first, first.impl == chosen, measured))
+        if first.accepted or _is_outrun(first):
+            result.append(_timed(first, width, first.impl == chosen, first.impl in measured))
         else:
-            result += _heading("refused", [verdict.impl for verdict in (first, *others)])
-            result += _reasons(shown[first.impl])
-        result += _reasons(first.waived, note="waived: ")
-    for executor, refused in by_executor.items():
-        unlisted = [verdict.impl for verdict in refused if not shown[verdict.impl]]
-        names = [f"every {executor} entry" + (", so also" if unlisted else "")]
-        result += _heading("refused", names + unlisted, separator=" ")
-        result += _reasons([r for r in refused[0].reasons if r.code in EXECUTOR_CODES])
+            result += _names("refused", [verdict.impl for verdict in (first, *others)])
+        result += _reasons(own[first.impl], with_fix=not _is_outrun(first))
+        result += _reasons(first.waived, note="waived: ", with_fix=False)
+
+    listed = {verdict.impl for group in groups.values() for verdict in group}
+    shared = list(_shared(verdicts, everywhere, listed))
+    result += [[]] * bool(groups and shared) + shared
+    if outrun := next(filter(_is_outrun, verdicts), None):
+        hint = f"to run a slower entry all the same, name it: {outrun.reasons[0].fix}"
+        result += [[], [("  ", ""), (hint, "fix")]]
     return result
 
 
-def _heading(status: str, names: list[str], separator: str = ", ") -> Iterator[Line]:
-    text = names[0] + separator * (len(names) > 1) + ", ".join(names[1:])
-    for index, part in enumerate(textwrap.wrap(text, _WIDTH - len(_INDENT))):
-        yield [(_INDENT if index else f"  {status:<9}", status), (part, "name")]
+def _is_outrun(verdict: Verdict) -> bool:
+    return bool(verdict.reasons) and all(reason.code in _OUTRUN for reason in verdict.reasons)
 
 
-def _accepted(verdict: Verdict, chosen: bool, measured: bool) -> Line:
-    status = "chosen" if chosen else "accepts"
+def _shared(
+    verdicts: Sequence[Verdict], everywhere: list[Reason], listed: set[str]
+) -> Iterator[Line]:
+    """Each shared reason once, under the entries that it holds for."""
+    holders: dict[str, tuple[Reason, list[str]]] = {}
+    for verdict in verdicts:
+        for reason in verdict.reasons:
+            if reason.code in _SHARED or reason in everywhere:
+                holders.setdefault(str(reason), (reason, []))[1].append(verdict.impl)
+    sections: dict[tuple[str, ...], list[Reason]] = {}
+    for reason, holding in holders.values():
+        sections.setdefault(tuple(holding), []).append(reason)
+
+    everyone, named = [verdict.impl for verdict in verdicts], set(listed)
+    for names, reasons in sorted(sections.items(), key=lambda section: -len(section[0])):
+        if scope := _scope(names, everyone, reasons):
+            yield [(f"  {'refused':<9}", "refused"), (scope, "name")]
+            yield from _reasons(reasons)
+            if unnamed := [name for name in names if name not in named]:
+                label = "these are" if len(unnamed) == len(names) else "among them"
+                yield from _wrapped(f"{_INDENT}  {label:<13}", "quiet", unnamed, "quiet")
+        else:
+            yield from _names("refused", names)
+            yield from _reasons(reasons)
+        named.update(names)
+
+
+def _scope(names: Sequence[str], everyone: list[str], reasons: list[Reason]) -> str:
+    """A few words for these entries, where there are such."""
+    if len(names) == len(everyone):
+        return "every entry"
+    if any(reason.code == "impl" for reason in reasons):
+        return "every entry but " + ", ".join(name for name in everyone if name not in names)
+    *others, last = executors = list(dict.fromkeys(name.split(":")[1] for name in names))
+    if len(names) > 2 and len(names) == sum(name.split(":")[1] in executors for name in everyone):
+        return f"every {', '.join(others)}{' and ' * bool(others)}{last} entry"
+    return ""
+
+
+def _names(status: str, names: Sequence[str]) -> Iterator[Line]:
+    return _wrapped(f"  {status:<9}", status, names, "name")
+
+
+def _wrapped(label: str, label_style: str, names: Sequence[str], style: str) -> Iterator[Line]:
+    for index, part in enumerate(textwrap.wrap(", ".join(names), _WIDTH - len(label))):
+        yield [(" " * len(label) if index else label, label_style), (part, style)]
+
+
+def _timed(verdict: Verdict, width: int, chosen: bool, measured: bool) -> Line:
+    status = "chosen" if chosen else "accepts" if verdict.accepted else "slower"
     time = "" if verdict.seconds is None else f"{'~' * (not measured)}{duration(verdict.seconds)}"
     return [
         (f"  {status:<9}", status),
-        (f"{verdict.impl:<22}", "chosen" if chosen else "name"),
-        (f"{time:>9}  ", ""),
+        (f"{verdict.impl:<{width}}", "chosen" if chosen else "name"),
+        (f"{time:>10}  ", ""),
         (verdict.summary, "quiet"),
     ]
 
 
-def _reasons(reasons: Sequence[Reason], note: str = "") -> Iterator[Line]:
+def _reasons(reasons: Sequence[Reason], note: str = "", with_fix: bool = True) -> Iterator[Line]:
     for reason in reasons:
         kind = f"{_INDENT}  {reason.kind:<13}"
         line = [(kind, "quiet" if note else reason.kind), (note + reason.message, "")]
-        if reason.fix and not note:
+        if reason.fix and with_fix:
             fix = f"  fix: {reason.fix}"
             if sum(len(text) for text, _ in line) + len(fix) > _WIDTH:
                 yield line
-                line = [(" " * (len(kind) - 2), "")]
+                line, fix = [(" " * len(kind), "")], fix.lstrip()
             line.append((fix, "fix"))
         yield line
 
@@ -107,11 +155,16 @@ def plain(content: list[Line]) -> str:
     return "\n".join("".join(text for text, _ in line).rstrip() for line in content)
 
 
-def for_terminal(content: list[Line]) -> Any:
+def for_terminal(content: list[Line], console: Any, width: int) -> Iterator[Any]:
+    """A line that is too long goes on under its own text, clear of the label before it."""
     from rich.text import Text
 
-    rows = (Text.assemble(*((text, _STYLES[style][0]) for text, style in line)) for line in content)
-    return Text("\n").join(rows)
+    for line in content:
+        label, *rest = [Text(text, _STYLES[style][0]) for text, style in line] or [Text()]
+        parts = Text().join(rest).wrap(console, max(width - len(label), 20))
+        for index, part in enumerate(parts):
+            part.rstrip()
+            yield Text.assemble(" " * len(label) if index else label, part)
 
 
 def html(content: list[Line]) -> str:

@@ -1,5 +1,6 @@
 """The record of one walk down the list."""
 
+from collections.abc import Iterator
 from typing import Any
 
 import attrs
@@ -20,6 +21,7 @@ class Report:
     desc: ConvDesc
     attr: Attr
     verdicts: tuple[Verdict, ...]
+    measured: frozenset[str]  # the entries whose `seconds` is a timing, not an estimate
     _problem: Problem
     _threads: int
 
@@ -50,6 +52,7 @@ class Report:
                     "reasons": listed(verdict.reasons),
                     "waived": listed(verdict.waived),
                     "seconds": verdict.seconds,
+                    "measured": verdict.impl in self.measured,
                     "summary": verdict.summary,
                 }
                 for verdict in self.verdicts
@@ -59,8 +62,8 @@ class Report:
     def __repr__(self) -> str:
         return render.plain(self._lines())
 
-    def __rich__(self) -> Any:
-        return render.for_terminal(self._lines())
+    def __rich_console__(self, console: Any, options: Any) -> Iterator[Any]:
+        return render.for_terminal(self._lines(), console, options.max_width)
 
     def _repr_html_(self) -> str:
         return render.html(self._lines())
@@ -69,5 +72,4 @@ class Report:
         return facts(self.desc, self.attr, self._problem, self._threads)
 
     def _lines(self) -> list[render.Line]:
-        measured = self.attr.heuristics == "measure"
-        return render.lines(self.problem, self._facts(), self.verdicts, self.chosen, measured)
+        return render.lines(self.problem, self._facts(), self.verdicts, self.chosen, self.measured)

@@ -25,8 +25,11 @@ def level() -> int:
 def announce(report: Report) -> None:
     from rich.console import Console
 
-    console = Console(stderr=True, force_jupyter=False, highlight=False, soft_wrap=True)
-    console.print("primdispatch: ", report, sep="", end="")
+    console = Console(stderr=True, force_jupyter=False, highlight=False)
+    if console.is_terminal:
+        console.print("primdispatch:", report)
+    else:  # a log is searched, so its lines stay whole
+        print(f"primdispatch: {report}", file=sys.stderr)
 
 
 def timed(function: Callable[P, T], report: Report) -> Callable[P, T]:

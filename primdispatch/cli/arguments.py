@@ -1,0 +1,105 @@
+"""The commands and their flags. Values are checked by the descriptors that they go into."""
+
+import argparse
+from collections.abc import Sequence
+from typing import NoReturn
+
+from primdispatch.desc.attr import FPMATH_MODES, HEURISTICS, ISA_CAPS
+from primdispatch.desc.checks import shown
+from primdispatch.errors import InvalidArguments
+from primdispatch.version import __version__
+
+_EXAMPLE = "mb1ic64ih56oc64kh3ph1"
+_PURPOSES = {
+    "explain": "show which implementation is chosen, and why each other is not",
+    "check": "compare the result of every implementation with float64",
+    "bench": "time every implementation, side by side",
+    "tune": "time the candidates, and keep the timings for heuristics='measure'",
+    "cache": "show or clear the compiled kernels and the tuning results on disk",
+}
+# (flags, placeholder, help)
+_PROBLEM_FLAGS = (
+    ("--dt", "TYPE", "one type, or src:weights:dst (default: f32)"),
+    ("--bia-dt", "TYPE", "add a bias of this type"),
+    ("--tag", "TAG", "layout of the source and the destination, such as nhwc (default: any)"),
+    ("--stag", "TAG", "layout of the source"),
+    ("--wtag", "TAG", "layout of the weights; other than any, they are packed on each call"),
+    ("--dtag", "TAG", "layout of the destination"),
+    ("--alg", "ALG", "auto (default), direct or wino"),
+    ("--dir", "DIR", "FWD_I (default), FWD_D, FWD_B (with a bias), BWD_D, BWD_W or BWD_WB"),
+    ("--mb", "N", "batch size, in place of each descriptor's"),
+    ("--attr-post-ops --post-ops", "OPS", "such as sum+relu or add:f32:per_oc+clip:0:6"),
+)
+_ATTR_FLAGS = (
+    ("--heuristics", "MODE", ", ".join(HEURISTICS)),
+    ("--threads", "N", "default: the cores that this process may use"),
+    ("--impl", "NAME", "force an algorithm or an entry, such as winograd or winograd:numpy"),
+    ("--max-isa", "ISA", ", ".join(ISA_CAPS)),
+    ("--max-scratch", "BYTES", "such as 65536, 512K or 8M"),
+    ("--fpmath --attr-fpmath", "MODE", ", ".join(FPMATH_MODES)),
+    ("--dst-dtype", "TYPE", "type of the destination"),
+    ("--engine", "NAME", "default: cpu"),
+)
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise InvalidArguments(f"{message}; see '{self.prog} --help'")
+
+
+def parse(argv: Sequence[str] | None) -> argparse.Namespace:
+    # argparse takes only the first run of problems, and leaves those that follow a flag.
+    args, rest = _parser().parse_known_args(argv)
+    for word in rest:
+        if word.startswith("-") or args.command == "cache":
+            raise InvalidArguments(
+                f"unknown argument {shown(word)}; see 'primdispatch {args.command} --help'"
+            )
+        args.problems.append(word)
+    return args
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = _Parser(
+        prog="primdispatch",
+        description="Explain, check, time and tune convolutions.",
+        epilog=f"example: primdispatch explain {_EXAMPLE} --tag nhwc",
+        allow_abbrev=False,
+    )
+    parser.add_argument("--version", action="version", version=f"primdispatch {__version__}")
+    commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
+    for name, purpose in _PURPOSES.items():
+        command = commands.add_parser(name, help=purpose, description=purpose, allow_abbrev=False)
+        command.add_argument("--json", action="store_true", help="print one JSON object")
+        if name in ("check", "bench"):
+            command.add_argument("--plot", metavar="FILE", help="draw the times: png, svg or pdf")
+        if name == "tune":
+            command.add_argument("--force", action="store_true", help="replace stored timings")
+        if name == "cache":
+            command.add_argument(
+                "--clear",
+                nargs="?",
+                const="kernels",
+                choices=("kernels", "tuning", "all"),
+                help="delete the kernels (default), the tuning results, or both",
+            )
+        else:
+            _add_problem_arguments(command)
+    return parser
+
+
+def _add_problem_arguments(command: argparse.ArgumentParser) -> None:
+    text = f"a benchdnn descriptor, such as {_EXAMPLE}"
+    command.add_argument("problems", nargs="+", metavar="PROBLEM", help=text)
+    problem = command.add_argument_group("the problem, in benchdnn's terms")
+    dispatch = command.add_argument_group("the dispatch, as the fields of Attr")
+    for group, table in ((problem, _PROBLEM_FLAGS), (dispatch, _ATTR_FLAGS)):
+        for flags, placeholder, text in table:
+            kind = int if placeholder == "N" else str
+            group.add_argument(*flags.split(), metavar=placeholder, type=kind, help=text)
+    text = "leave out algorithms or entries, with commas between"
+    dispatch.add_argument("--skip", action="append", default=[], metavar="NAMES", help=text)
+    text = "choose as for one thread, for the same bits on any number"
+    dispatch.add_argument("--deterministic", action="store_true", help=text)
+    text = "as for conv(), which packs the weights on each call, not plan_conv()"
+    dispatch.add_argument("--one-call", action="store_true", help=text)

@@ -1,0 +1,108 @@
+"""`primdispatch bench` and `check`. They differ in how long they spend on timing."""
+
+import math
+from argparse import Namespace
+
+import attrs
+from rich.text import Text
+
+from primdispatch.cli import output, plot, problems, tables
+from primdispatch.cli.comparison import Comparison, Row, compare, total
+from primdispatch.dispatch.timing import Effort
+from primdispatch.dispatch.units import duration
+
+_EFFORTS = {
+    "bench": Effort(rounds=5, turn_seconds=0.04, patience_seconds=0.5),
+    "check": Effort(rounds=1, turn_seconds=0.005, patience_seconds=30),
+}
+_DST_COPIES = 2.5  # the oracle keeps what a sum adds, and makes masks
+
+
+def run(args: Namespace) -> int:
+    cases = problems.read(args, runs=True, dst_copies=_DST_COPIES)
+    if args.plot is not None:
+        plot.check_possible(args.plot)
+    results = []
+    for index, case in enumerate(cases):
+        with output.progress_bar(index, len(cases)) as progress:
+            results.append(compare(case, _EFFORTS[args.command], progress))
+        if not args.json:
+            _show(results[-1])
+
+    passed = all(result.passed for result in results)
+    overall = total(results) if args.command == "bench" else None
+    if args.json:
+        output.show_json(
+            args.command,
+            passed=passed,
+            problems=[result.to_dict() for result in results],
+            total=attrs.asdict(overall) if overall else None,
+        )
+    else:
+        _show_notes(results)
+        if overall and len(results) > 1:
+            output.show(
+                f"Total of {overall.problems} problems: chosen {duration(overall.chosen_seconds)}"
+                f" / best {duration(overall.best_seconds)} = {overall.ratio:.3f}"
+            )
+        if args.command == "check" or not passed:
+            output.show(_outcome(results))
+    if args.plot is not None:
+        plot.draw(results, args.plot)
+    return 0 if passed else 1
+
+
+def _show(result: Comparison) -> None:
+    if not result.report.chosen:
+        output.show(result.report)
+    else:
+        output.show(tables.title(result.case, result.report.chosen))
+        if not result.rows:
+            output.show("  The batch is empty: there is nothing to run.")
+    if result.rows:
+        table = tables.new("entry", "time", "/ best", "GFLOP/s", "of peak", "estimate", "error")
+        for row in result.rows:
+            tables.add(table, row.chosen, row.impl, *_figures(row, result.best))
+        output.show(table)
+    output.show()
+
+
+def _figures(row: Row, best: Row | None) -> list[str | Text]:
+    estimate = Text(f"~{duration(row.estimated_seconds)}", "dim")
+    if row.seconds is None or row.error is None:
+        return [Text("not run", "dim"), "", "", "", estimate, ""]
+    ratio = f"{row.seconds / best.seconds:.2f}" if best and best.seconds else ""
+    error = "NaN or unwritten" if math.isnan(row.error) else f"{row.error:.1e}"
+    return [
+        duration(row.seconds),
+        Text(ratio, "green" if row is best else ""),
+        f"{row.gflops:.1f}",
+        f"{row.peak_share:.0%}",
+        estimate,
+        error if row.correct else Text(f"WRONG: {error}", "bold red"),
+    ]
+
+
+def _show_notes(results: list[Comparison]) -> None:
+    notes = ["* is the dispatcher's choice."] * any(result.chosen for result in results)
+    for peak in dict.fromkeys(result.peak for result in results if result.peak):
+        threads = f"{peak.threads} thread{'s' * (peak.threads > 1)}"
+        notes.append(f"Peak: {peak.flops / 1e9:.0f} GFLOP/s ({peak.source}, {threads}).")
+    if any(row.seconds is None for result in results for row in result.rows):
+        notes.append("An entry estimated far slower than the best is not run; --impl runs it.")
+    for note in notes:
+        output.show(Text(note, "dim"))
+
+
+def _outcome(results: list[Comparison]) -> Text:
+    judged = [row.correct for result in results for row in result.rows if row.correct is not None]
+    tolerances = sorted({result.tolerance for result in results if result.tolerance})
+    parts = []
+    if judged:
+        within = " or ".join(f"{tolerance:g}" for tolerance in tolerances)
+        parts.append(f"{sum(judged)} of {len(judged)} results are within {within} of float64")
+    if refused := sum(not result.report.chosen for result in results):
+        parts.append(f"no implementation for {refused} of {len(results)} problems")
+    passed = all(result.passed for result in results)
+    status = ("Passed", "bold green") if passed else ("FAILED", "bold red")
+    return Text.assemble(status, f": {'; '.join(parts) or 'there was nothing to run'}.")

@@ -1,0 +1,49 @@
+"""The rate that this machine reaches at best, which speeds are given as a share of."""
+
+import functools
+
+import attrs
+import numpy as np
+
+from primdispatch.arrays.blas import blas_threads
+from primdispatch.core.problem import Problem
+from primdispatch.desc.attr import Attr
+from primdispatch.dispatch import entries, timing, walk
+from primdispatch.host.cpu import core_budget
+from primdispatch.host.isa import Isa, host_isas
+
+_MATRIX_SIZE = 1536  # large enough for BLAS to reach its best
+_EFFORT = timing.Effort(rounds=3, turn_seconds=0.05, patience_seconds=0)
+
+
+@attrs.frozen
+class Peak:
+    flops: float  # per second
+    source: str
+    threads: int
+
+
+def peak_for(p: Problem, attr: Attr) -> Peak:
+    """That of the widest ISA whose entries may run; failing one, that of BLAS."""
+    threads = min(walk.threads_of(attr), core_budget())
+    for isa in host_isas():
+        if all(reason.kind == "heuristic" for reason in entries.executor_refusals(isa, p, attr)):
+            return _fma_peak(isa, threads)
+    return _blas_peak(p.arithmetic.name, p.arithmetic.dtype.name, threads)
+
+
+@functools.cache
+def _fma_peak(isa: Isa, threads: int) -> Peak:
+    from primdispatch.kernels.peak import peak_flops
+
+    timing.let_blas_rest()
+    return Peak(peak_flops(isa, threads), f"f32 FMA on {isa.name}", threads)
+
+
+@functools.cache
+def _blas_peak(name: str, dtype: str, threads: int) -> Peak:
+    a, b, product = np.ones((3, _MATRIX_SIZE, _MATRIX_SIZE), dtype)
+    contender = timing.Contender(lambda: np.matmul(a, b, out=product), 0.0, generated=False)
+    with blas_threads(threads):
+        seconds = timing.race({"blas": contender}, _EFFORT)["blas"]
+    return Peak(2 * _MATRIX_SIZE**3 / seconds, f"a large {name} BLAS product", threads)
