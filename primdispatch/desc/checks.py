@@ -1,5 +1,6 @@
 """Argument checks whose errors name the argument and show the value."""
 
+import contextlib
 import difflib
 import math
 import numbers
@@ -45,9 +46,11 @@ def integers(name: str, values: Any, least: int = -MAX_INTEGER) -> tuple[int, ..
 
 
 def real(name: str, value: object) -> float:
-    if isinstance(value, bool) or not isinstance(value, numbers.Real) or math.isnan(value):
-        raise InvalidArguments(f"{name} must be a number, got {shown(value)}")
-    return float(value)
+    if isinstance(value, numbers.Real) and not isinstance(value, bool):
+        with contextlib.suppress(OverflowError):
+            if not math.isnan(value):
+                return float(value)
+    raise InvalidArguments(f"{name} must be a number that fits a float, got {shown(value)}")
 
 
 def one_per_axis(name: str, value: Any, rank: int) -> Sequence[Any]:

@@ -29,7 +29,8 @@ def dtype_name(argument: str, value: Any) -> str:
     if isinstance(value, str) and value.lower() in NUMPY_DTYPES:
         return value.lower()
     try:
-        if value is not None:  # NumPy would read None as float64
+        # NumPy would read both as float64, but our names count bits, so f8 means something else.
+        if value is not None and not (isinstance(value, str) and value == "f8"):
             return NAMES[np.dtype(value)]
     except (TypeError, ValueError, SyntaxError, KeyError):
         pass

@@ -53,7 +53,10 @@ def parse_tag(tag: str, ndim: int, argument: str = "tag") -> Format:
     """Read a plain or blocked tag for a tensor of `ndim` axes."""
     if match := _TAG.fullmatch(_SYNONYMS.get(tag.lower(), tag)):
         outer, suffix = match.groups()
-        outer = outer if suffix else outer.lower()
+        if outer.isupper() and not suffix:  # NHWC; but nChw is a blocked tag without its block
+            outer = outer.lower()
+        if ndim == 1 and outer in ("abx", "axb"):
+            outer = "a"
         rest = "".join(letter for letter in _GENERIC[:ndim] if letter not in outer.lower())
         outer = outer.replace("x", rest, 1)
         blocks = re.findall(r"([0-9]+)([a-z])", suffix)
