@@ -37,9 +37,10 @@ class Sizes:
         head = "" if self.groups is None else f"g{self.groups}"
         parts = [f"{head}mb{self.batch}", f"ic{self.ic}oc{self.oc}"]
         for x, a in zip(spatial_letters(len(self.axes)), self.axes, strict=True):
-            parts.append(
-                f"i{x}{a.src}o{x}{a.dst}k{x}{a.kernel}s{x}{a.stride}d{x}{a.dilate}p{x}{a.pad_l}"
-            )
+            # The grammar has no negative numbers, but it deduces an even crop when p is left out.
+            deduced = 0 > a.pad_l == _truncated(a.pad_l + a.pad_r, 2)
+            pad = "" if deduced else f"p{x}{a.pad_l}"
+            parts.append(f"i{x}{a.src}o{x}{a.dst}k{x}{a.kernel}s{x}{a.stride}d{x}{a.dilate}{pad}")
         return "_".join(parts)
 
 
