@@ -1,5 +1,6 @@
 """From arrays and keywords with PyTorch's meanings to descriptors."""
 
+import math
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -12,10 +13,12 @@ from primdispatch.desc import checks
 from primdispatch.desc.attr import Attr, attr_from_keywords
 from primdispatch.desc.conv import ConvDesc, output_size
 from primdispatch.desc.dtypes import FLOATS, NAMES, NUMPY_DTYPES, Array
-from primdispatch.desc.memory import MemoryDesc
+from primdispatch.desc.memory import MAX_ELEMENTS, MemoryDesc
 from primdispatch.desc.post_ops import Binary, PostOp, broadcast_shape
 from primdispatch.desc.tags import data_tag, spatial_letters
 from primdispatch.errors import InvalidArguments
+
+_CALL_KEYWORDS = ("operands", "out")
 
 
 class Options(NamedTuple):
@@ -84,7 +87,10 @@ def describe(
     operands: Sequence[Array] | None,
 ) -> Description:
     """`operands` are those of a single call, and None for a plan."""
-    attr = attr_from_keywords(options.attr, (*Options._fields[:-1], "operands", "out"))
+    for name in _CALL_KEYWORDS:
+        if name in options.attr:
+            raise InvalidArguments(f"{name} belongs to each call of a plan: plan(src, {name}=...)")
+    attr = attr_from_keywords(options.attr, (*Options._fields[:-1], *_CALL_KEYWORDS))
     if not 3 <= weights.ndim <= 5:
         raise InvalidArguments(
             f"weights need two channel axes and 1 to 3 spatial axes, got shape {weights.shape}"
@@ -116,6 +122,10 @@ def describe(
     out_size = map(output_size, in_size, kernel, strides, dilation, map(sum, padding))
     dst_dims = (batch, oc, *out_size)
     out_shape = tuple(dst_dims[logical.index(letter)] for letter in data.letters)
+    if math.prod(out_shape) > MAX_ELEMENTS or max(out_shape) > checks.MAX_INTEGER:
+        raise InvalidArguments(
+            f"src {src.shape} with padding {padding} gives a result too large to hold: {out_shape}"
+        )
 
     src_type, weights_type, dst_type = _types(src.dtype, weights.dtype)
     tag, dense = _stored_tag(src, data, rank)
