@@ -45,9 +45,11 @@ class Call:
         return aligned_empty(self._stored_shape, self.out_dtype).transpose(self._from_stored)
 
     def dense_strides(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> tuple[int, ...]:
-        """Of an array that is stored in the same order as the result."""
+        """Of an array that is stored in the same order as the result, with or without a batch."""
+        own = self.data.letters.removeprefix("n")
+        sizes = dict(zip(reversed(own), reversed(shape), strict=False))
         strides, step = {}, dtype.itemsize
-        for letter in reversed(self.stored_order):
+        for letter in reversed(self.stored_order.removeprefix("n")):
             strides[letter] = step
-            step *= shape[self.data.letters.index(letter)]
-        return tuple(strides[letter] for letter in self.data.letters)
+            step *= sizes.get(letter, 1)
+        return ((step,) * len(shape) + tuple(strides[letter] for letter in own))[len(own) :]

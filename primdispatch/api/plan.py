@@ -79,10 +79,7 @@ class Plan:
     def for_shape(self, shape: Any) -> "Plan":
         """The same layer for another source shape. It dispatches anew, and shares the weights."""
         shape, call = checks.integers("shape", shape, least=0), self._call
-        if len(shape) == len(call.source.shape):
-            strides = call.dense_strides(shape, call.source.dtype)
-        else:
-            strides = np.broadcast_to(np.empty((), call.source.dtype), shape).strides
+        strides = call.dense_strides(shape, call.source.dtype)
         return Plan(Source(shape, call.source.dtype, strides), self._layer)
 
     def __call__(self, src: Any, out: Any = None, operands: Any = ()) -> Any:
