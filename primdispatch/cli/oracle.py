@@ -6,6 +6,7 @@ from collections.abc import Callable
 
 import numpy as np
 
+from primdispatch.arrays.blas import blas_threads
 from primdispatch.arrays.blocked import Data
 from primdispatch.desc.attr import Attr
 from primdispatch.desc.conv import ConvDesc
@@ -93,7 +94,9 @@ class Oracle:
         return np.concatenate([corners, np.random.default_rng(0).integers(extent, size=(count, 4))])
 
     def _outputs(self, pixels: Array) -> Array:
-        workload, x = self._workload, self._sums(pixels)
+        workload = self._workload
+        with blas_threads(1):  # more would spin on into the timings
+            x = self._sums(pixels)
         if workload.bias is not None:
             x += workload.bias
         operands = iter(workload.operands)
@@ -126,8 +129,7 @@ class Oracle:
 
 
 def _norm(values: Array) -> float:
-    """Not through BLAS, whose threads would spin on into the timings."""
-    return math.sqrt(np.square(values).sum())
+    return math.sqrt(np.square(values).sum())  # numpy.linalg would wake BLAS
 
 
 def _whole(data: Data) -> Array:

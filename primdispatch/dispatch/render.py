@@ -15,7 +15,7 @@ Line = list[tuple[str, str]]  # (text, style); the first is the label
 _WIDTH = 100
 _INDENT = " " * 11
 # Codes of the reasons that say nothing of the algorithm, and would repeat down the list.
-_SHARED = (*EXECUTOR_CODES, "impl", "skip", "acl_list")
+_SHARED = (*EXECUTOR_CODES, "impl", "skip", "algorithm", "acl_list")
 _OUTRUN = ("estimate", "measured", "untimed")  # nothing is wrong but the time
 # For rich, and as CSS that reads on both light and dark pages.
 _STYLES = {
@@ -98,7 +98,7 @@ def _shared(
             yield [(f"  {'refused':<9}", "refused"), (scope, "name")]
             yield from _reasons(reasons)
             if unnamed := [name for name in names if name not in named]:
-                label = "these are" if len(unnamed) == len(names) else "among them"
+                label = "namely" if len(unnamed) == len(names) else "including"
                 yield from _wrapped(f"{_INDENT}  {label:<13}", "quiet", unnamed, "quiet")
         else:
             yield from _names("refused", names)
@@ -110,11 +110,13 @@ def _scope(names: Sequence[str], everyone: list[str], reasons: list[Reason]) -> 
     """A few words for these entries, where there are such."""
     if len(names) == len(everyone):
         return "every entry"
-    if any(reason.code == "impl" for reason in reasons):
-        return "every entry but " + ", ".join(name for name in everyone if name not in names)
-    *others, last = executors = list(dict.fromkeys(name.split(":")[1] for name in names))
-    if len(names) > 2 and len(names) == sum(name.split(":")[1] in executors for name in everyone):
-        return f"every {', '.join(others)}{' and ' * bool(others)}{last} entry"
+    for reason in reasons:
+        if reason.code == "impl":
+            return f"every entry but {reason.actual}"
+    for half in (1, 0):  # whole executors, or else whole algorithms
+        *others, last = kinds = list(dict.fromkeys(name.split(":")[half] for name in names))
+        if len(kinds) < len(names) == sum(name.split(":")[half] in kinds for name in everyone):
+            return f"every {', '.join(others)}{' and ' * bool(others)}{last} entry"
     return ""
 
 
@@ -161,6 +163,10 @@ def for_terminal(content: list[Line], console: Any, width: int) -> Iterator[Any]
 
     for line in content:
         label, *rest = [Text(text, _STYLES[style][0]) for text, style in line] or [Text()]
+        if rest and line[-1][1] == "quiet":  # a summary keeps to its column, if that is wide
+            before = Text.assemble(label, *rest[:-1])
+            if width - len(before) >= 30:
+                label, rest = before, rest[-1:]
         parts = Text().join(rest).wrap(console, max(width - len(label), 20))
         for index, part in enumerate(parts):
             part.rstrip()
