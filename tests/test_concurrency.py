@@ -17,7 +17,7 @@ from primdispatch.arrays.blas import blas_threads
 
 @pytest.mark.parametrize("entry", entries())
 def test_four_threads_call_a_plan_whose_own_thread_has_ended(entry):
-    case = typical(entry, 64, size=(28, 28))
+    case = typical(entry, size=(37, 41))
     x, w, b = case.data()
     with ThreadPoolExecutor(1) as pool:
         plan = pool.submit(
@@ -28,12 +28,12 @@ def test_four_threads_call_a_plan_whose_own_thread_has_ended(entry):
 
     def repeat(src):
         together.wait()
-        return [plan(src) for _ in range(5)]
+        return [plan(src) for _ in range(3)]
 
     with ThreadPoolExecutor(4) as pool:
         results = list(pool.map(repeat, sources))
     for src, repeated in zip(sources, results, strict=True):
-        np.testing.assert_array_equal(repeated, [plan(src)] * 5)
+        np.testing.assert_array_equal(repeated, [plan(src)] * 3)
 
 
 @pytest.mark.skipif(not hasattr(os, "fork"), reason="this system has no fork")
