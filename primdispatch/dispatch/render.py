@@ -14,8 +14,8 @@ Line = list[tuple[str, str]]  # (text, style); the first is the label
 
 _WIDTH = 100
 _INDENT = " " * 11
-# Codes of the reasons that say nothing of the algorithm, and would repeat down the list.
-_SHARED = (*EXECUTOR_CODES, "impl", "skip", "algorithm", "acl_list")
+# Codes of the reasons that come from the machine or the caller, and would repeat down the list.
+_SHARED = (*EXECUTOR_CODES, "impl", "skip", "algorithm")
 _OUTRUN = ("estimate", "measured", "untimed")  # nothing is wrong but the time
 # For rich, and as CSS that reads on both light and dark pages.
 _STYLES = {
