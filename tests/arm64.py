@@ -28,6 +28,7 @@ Dir::State::status "{folder}/status";
 #clear APT::Update::Post-Invoke-Success;
 """
 _PLATFORMS = ("manylinux_2_28_aarch64", "manylinux_2_27_aarch64", "manylinux2014_aarch64")
+_QUICK_ML_DTYPES = "ml_dtypes==0.5.1"  # 0.7 takes 15 s to import under qemu
 
 
 def emulated_python(root: Path) -> list[str]:
@@ -47,7 +48,7 @@ def emulated_python(root: Path) -> list[str]:
 
 def _requirements() -> list[str]:
     declared = map(Requirement, importlib.metadata.requires("primdispatch"))
-    return [
+    return [_QUICK_ML_DTYPES] + [
         f"{each.name}{each.specifier}"
         for each in declared
         if each.marker is None or each.marker.evaluate({"extra": "jit"})

@@ -30,7 +30,7 @@ class Case(NamedTuple):
     threads: int = 1
 
 
-# Few, since LLVM takes seconds for each kernel under emulation.
+# Few, since LLVM takes about a second for each kernel under emulation.
 CASES = (
     Case("3x3, padded, 2 threads", 32, 32, (30, 30), 3, padding=1, threads=2),
     Case("3x3, odd channels, post-ops", 13, 19, (9, 11), 3, fused=True),
