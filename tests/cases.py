@@ -29,6 +29,11 @@ def is_generated(entry):
     return entry.split(":")[1] not in ("numpy", "scipy")
 
 
+def threads_for(entry):
+    """For long runs: BLAS threads spin, and take several times as long on a busy machine."""
+    return None if is_generated(entry) else 1
+
+
 def entries(*algorithms):
     """Parameters for the entries of these algorithms, or of all; those that cannot run skip."""
     return [

@@ -5,7 +5,7 @@ import tracemalloc
 
 import numpy as np
 import pytest
-from cases import entries, typical
+from cases import entries, threads_for, typical
 
 import primdispatch as pdx
 from primdispatch.api.functions import recent_calls
@@ -35,7 +35,7 @@ def test_scratch_stays_under_64_mib_on_an_image_larger_than_that(entry):
     # Broadcast and reflected, so that executors read it through a copy.
     x = np.broadcast_to(np.float32(1), (1, channels, 1000, 17_500 // channels))
     options = {"padding": case.padding, "padding_mode": "reflect", "groups": case.groups}
-    plan = pdx.plan_conv(x, w, post_ops="relu", impl=entry, **options)
+    plan = pdx.plan_conv(x, w, post_ops="relu", impl=entry, threads=threads_for(entry), **options)
     out = np.zeros(plan.out_shape, "float32")
     _, peak = traced(lambda: plan(x, out))
     assert peak < 64 * MIB
@@ -44,7 +44,7 @@ def test_scratch_stays_under_64_mib_on_an_image_larger_than_that(entry):
 
 def test_a_large_3d_kernel_is_tiled_and_does_not_fall_to_the_reference():
     x, w = np.ones((1, 1, 64, 64, 64), "float32"), np.ones((1, 1, 25, 25, 25), "float32")
-    plan, out = pdx.plan_conv(x, w), np.zeros((1, 1, 40, 40, 40), "float32")
+    plan, out = pdx.plan_conv(x, w, threads=1), np.zeros((1, 1, 40, 40, 40), "float32")
     _, peak = traced(lambda: plan(x, out))
     assert peak < 64 * MIB
     assert plan.impl != "reference:numpy"

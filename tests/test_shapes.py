@@ -7,7 +7,7 @@ import attrs
 import numpy as np
 import oracle
 import pytest
-from cases import RUNNABLE, assert_close
+from cases import RUNNABLE, assert_close, threads_for
 from support import SHARED, unavailable
 
 import primdispatch as pdx
@@ -82,7 +82,8 @@ def test_every_accepting_entry_agrees_with_the_oracle(text):
     for verdict in pdx.explain(desc).verdicts:
         if verdict.impl not in RUNNABLE or any(r.kind == "unsupported" for r in verdict.reasons):
             continue
-        primitive = pdx.Convolution(desc, pdx.Attr(impl=verdict.impl))
+        attr = pdx.Attr(impl=verdict.impl, threads=threads_for(verdict.impl))
+        primitive = pdx.Convolution(desc, attr)
         if primitive.weights_desc.nbytes > MAX_PACKED_BYTES:
             assert not verdict.accepted, f"{verdict.impl} would exhaust memory unasked"
             continue
