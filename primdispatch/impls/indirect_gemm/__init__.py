@@ -4,14 +4,19 @@ For each output and tap the table names a source pixel, or a row of zeros for pa
 (Dukhan, "The Indirect Convolution Algorithm", 2019). It takes any window.
 """
 
-from primdispatch.core.implementation import Algorithm, Conf, Target
+from primdispatch.core.implementation import GENERATED, Algorithm, Conf, Target
 from primdispatch.core.problem import Problem
 from primdispatch.core.reason import Refusal
 from primdispatch.impls.indirect_gemm.on_numpy import numpy_conf
+from primdispatch.kernels.gemm import gemm_conf
+from primdispatch.kernels.indirection import Indirect
 
 
 def init_conf(p: Problem, target: Target) -> Conf | Refusal:
-    return numpy_conf(p, target)
+    if target.isa is None:
+        return numpy_conf(p, target)
+    rows = Indirect.of(p)
+    return gemm_conf(p, target, target.isa, rows, f"{rows.taps} runs of {rows.run} values", 8)
 
 
-ALGORITHM = Algorithm("indirect_gemm", ("numpy",), init_conf)
+ALGORITHM = Algorithm("indirect_gemm", (GENERATED, "numpy"), init_conf)

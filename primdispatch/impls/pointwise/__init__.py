@@ -2,9 +2,10 @@
 
 from collections.abc import Iterator
 
-from primdispatch.core.implementation import Algorithm, Conf, Target
+from primdispatch.core.implementation import GENERATED, Algorithm, Conf, Target
 from primdispatch.core.problem import Problem
 from primdispatch.core.reason import Reason, Refusal, unsupported
+from primdispatch.impls.pointwise.generated import generated_conf
 from primdispatch.impls.pointwise.on_numpy import numpy_conf
 
 
@@ -19,7 +20,7 @@ def _refusals(p: Problem) -> Iterator[Reason]:
 def init_conf(p: Problem, target: Target) -> Conf | Refusal:
     if reasons := tuple(_refusals(p)):
         return reasons
-    return numpy_conf(p, target)
+    return generated_conf(p, target, target.isa) if target.isa else numpy_conf(p, target)
 
 
-ALGORITHM = Algorithm("pointwise", ("numpy",), init_conf)
+ALGORITHM = Algorithm("pointwise", (GENERATED, "numpy"), init_conf)

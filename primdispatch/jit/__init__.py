@@ -1,0 +1,1 @@
+"""Generating, caching and running vector code. Nothing here knows a convolution."""

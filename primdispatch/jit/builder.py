@@ -1,0 +1,246 @@
+"""The vector builder: `with` emits a loop or a branch, and Python's `for` unrolls one.
+
+Every kernel is one function, `task(args, index, scratch)`. Only this module and `values` know LLVM.
+"""
+
+import contextlib
+from collections.abc import Iterator
+from typing import Generic, TypeVar
+
+from primdispatch.arrays.buffers import DATA_POINTER_OFFSET
+from primdispatch.host.isa import Isa
+from primdispatch.jit.values import Code, Flag, Index, Int, Mask, Ptr, Value, Vec, Words, ref_of
+
+V = TypeVar("V", bound=Value)
+
+ENTRY = "task"
+# `args` holds 64-bit words: the pool's own, the address of the named integers, then NumPy arrays.
+NAMED_WORD = 6
+FIRST_ARRAY_WORD = 8
+
+# Which lanes of a vector are read or written: all of them, the first few, or those of a mask.
+Lanes = int | Mask | None
+
+
+class Var(Generic[V]):
+    """A value that loops and branches may replace. LLVM keeps it in a register."""
+
+    def __init__(self, initial: V) -> None:
+        self._like, self._slot = initial, initial.code.fresh("%s")
+        initial.code.entry.append(f"{self._slot} = alloca {initial.type}")
+        self.set(initial)
+
+    def get(self) -> V:
+        return self._like.like(f"load {self._like.type}, ptr {self._slot}")
+
+    def set(self, value: V) -> None:
+        value.code.body.append(f"store {value}, ptr {self._slot}")
+
+
+class Builder:
+    def __init__(self, isa: Isa) -> None:
+        self.isa, self.lanes = isa, isa.lanes
+        self.code = Code(isa.lanes)
+        self.args = Words(self.code, "%args")
+        self.index = Int(self.code, "%index")
+        self.scratch = Ptr(self.code, "%scratch")
+        self.zero = Vec(self.code, "zeroinitializer")
+        self.named: dict[str, Int] = {}
+        self._exits: list[str] = []
+
+    def module(self) -> str:
+        """The finished kernel as LLVM assembly."""
+        width = self.lanes * 32
+        return "\n".join(
+            [
+                *self.code.declarations,
+                f"define void @{ENTRY}(ptr %args, i64 %index, ptr %scratch) #0 {{",
+                *self.code.entry,
+                *self.code.body,
+                "ret void\n}",
+                # Nothing is linked in, so LLVM must not call memset or a stack probe.
+                f'attributes #0 = {{ nounwind "no-builtins" "no-stack-arg-probe" '
+                f'"prefer-vector-width"="{width}" "min-legal-vector-width"="{width}" }}',
+                '!0 = !{!"branch_weights", i32 1, i32 2000}',
+            ]
+        )
+
+    # Arguments
+
+    def arg(self, name: str) -> Int:
+        """An integer that is given at run time, under this name."""
+        if name not in self.named:
+            with self._at_entry():
+                table = self.load_pointer(self.args + NAMED_WORD).words()
+                self.named[name] = self.load_int(table + len(self.named))
+        return self.named[name]
+
+    def float_arg(self, name: str) -> Vec:
+        """A named argument that holds the bits of an f32, in every lane."""
+        bits = self.code.assign(f"trunc {self.arg(name)} to i32")
+        return self._splat(self.code.assign(f"bitcast i32 {bits} to float"))
+
+    def array(self, position: int) -> Ptr:
+        """The data of one of the call's arrays."""
+        with self._at_entry():
+            return self.data_of(self.args + (FIRST_ARRAY_WORD + position))
+
+    def data_of(self, word: Words) -> Ptr:
+        return self.load_pointer(self.load_pointer(word).words() + DATA_POINTER_OFFSET // 8)
+
+    def integer(self, value: Index) -> Int:
+        return Int(self.code, ref_of(value))
+
+    def stack(self, vectors: int) -> Ptr:
+        name = self.code.fresh("%s")
+        self.code.entry.append(f"{name} = alloca [{vectors:d} x {self.zero.type}], align 64")
+        return Ptr(self.code, name)
+
+    # Control flow
+
+    @contextlib.contextmanager
+    def forever(self) -> Iterator[None]:
+        """A loop that only `leave_if` ends."""
+        top, after = self.code.fresh("b"), self.code.fresh("b")
+        self._enter(top)
+        self._exits.append(after)
+        yield
+        self._exits.pop()
+        self.code.body += [f"br label %{top}", f"{after}:"]
+
+    def leave_if(self, condition: Flag) -> None:
+        stay = self.code.fresh("b")
+        self.code.body += [f"br {condition}, label %{self._exits[-1]}, label %{stay}", f"{stay}:"]
+
+    @contextlib.contextmanager
+    def loop(self, stop: Index, start: Index = 0, step: Index = 1) -> Iterator[Int]:
+        counter = Var(self.integer(start))
+        with self.when(counter.get() < stop), self.forever():
+            index = counter.get()
+            yield index
+            counter.set(following := index + step)
+            self.leave_if(following >= stop)
+
+    @contextlib.contextmanager
+    def when(self, condition: Flag, rare: bool = False) -> Iterator[None]:
+        then, after = self.code.fresh("b"), self.code.fresh("b")
+        weights = ", !prof !0" * rare
+        self.code.body += [f"br {condition}, label %{then}, label %{after}{weights}", f"{then}:"]
+        yield
+        self._enter(after)
+
+    def either(self, condition: Flag) -> Iterator[bool]:
+        """Yields True, then False: the body of the `for` is emitted as each side of a branch."""
+        then, otherwise, after = (self.code.fresh("b") for _ in range(3))
+        self.code.body += [f"br {condition}, label %{then}, label %{otherwise}", f"{then}:"]
+        yield True
+        self.code.body += [f"br label %{after}", f"{otherwise}:"]
+        yield False
+        self._enter(after)
+
+    def pieces(self, count: int, size: int) -> Iterator[tuple[Index, int]]:
+        """Yields (start, length): once inside a loop over whole pieces, then for the rest."""
+        whole = count - count % size
+        if whole == size:
+            yield 0, size
+        elif whole:
+            with self.loop(whole, step=size) as start:
+                yield start, size
+        if count > whole:
+            yield whole, count - whole
+
+    def select(self, condition: Flag | Mask, then: V, otherwise: V) -> V:
+        return then.like(f"select {condition}, {then}, {otherwise}")
+
+    # Memory
+
+    def first_lanes(self, count: Index) -> Mask:
+        """Any count will do, also one below 0 or above the width."""
+        return self._lane_test("slt", count)
+
+    def lanes_from(self, first: Index) -> Mask:
+        return self._lane_test("sge", first)
+
+    def load(self, pointer: Ptr, lanes: Lanes = None) -> Vec:
+        """Other lanes are zero, and their memory is not touched."""
+        mask, vector = self._mask(lanes), self.zero.type
+        if mask is None:
+            return self.zero.like(f"load {vector}, {pointer}, align 1")
+        arguments = (str(pointer), "i32 1", str(mask), str(self.zero))
+        name = f"masked.load.v{self.lanes}f32.p0"
+        return self.zero.named(self.code.intrinsic(vector, name, *arguments))
+
+    def store(self, pointer: Ptr, value: Vec, lanes: Lanes = None) -> None:
+        if (mask := self._mask(lanes)) is None:
+            self.code.body.append(f"store {value}, {pointer}, align 1")
+        else:
+            name = f"masked.store.v{self.lanes}f32.p0"
+            self.code.intrinsic("void", name, str(value), str(pointer), "i32 1", str(mask))
+
+    def broadcast(self, pointer: Ptr) -> Vec:
+        return self._splat(self.code.assign(f"load float, {pointer}, align 1"))
+
+    def prefetch(self, pointer: Ptr, level: int = 1, write: bool = False) -> None:
+        """Ask for a line in the cache of that level. Any address is harmless."""
+        arguments = (str(pointer), f"i32 {write:d}", f"i32 {4 - level}", "i32 1")
+        self.code.intrinsic("void", "prefetch.p0", *arguments)
+
+    def load_int(self, word: Words) -> Int:
+        return self.index.like(f"load i64, {word}")
+
+    def load_pointer(self, word: Words) -> Ptr:
+        return self.scratch.like(f"load ptr, {word}")
+
+    def store_word(self, word: Words, value: Int | Ptr) -> None:
+        self.code.body.append(f"store {value}, {word}")
+
+    def address(self, pointer: Ptr) -> Int:
+        return self.index.like(f"ptrtoint {pointer} to i64")
+
+    # Between threads. All of these are sequentially consistent.
+
+    def atomic_load(self, word: Words) -> Int:
+        return self.index.like(f"load atomic i64, {word} seq_cst, align 8")
+
+    def atomic(self, operation: str, word: Words, value: Index) -> Int:
+        """Apply "xchg" or "sub", and give what the word held before."""
+        return self.index.like(f"atomicrmw {operation} {word}, i64 {ref_of(value)} seq_cst")
+
+    def compare_and_swap(self, word: Words, expected: Index, value: Index) -> Flag:
+        operands = f"{word}, i64 {ref_of(expected)}, i64 {ref_of(value)}"
+        pair = self.code.assign(f"cmpxchg {operands} seq_cst seq_cst")
+        return Flag(self.code, self.code.assign(f"extractvalue {{ i64, i1 }} {pair}, 1"))
+
+    def spin_hint(self) -> None:
+        self.code.body.append(f'call void asm sideeffect "{self.isa.spin_hint}", ""()')
+
+    def call(self, function: Ptr, *arguments: Int | Ptr) -> None:
+        self.code.body.append(f"call void {function.ref}({', '.join(map(str, arguments))})")
+
+    def _enter(self, label: str) -> None:
+        self.code.body += [f"br label %{label}", f"{label}:"]
+
+    @contextlib.contextmanager
+    def _at_entry(self) -> Iterator[None]:
+        body, self.code.body = self.code.body, self.code.entry
+        yield
+        self.code.body = body
+
+    def _splat(self, scalar: str, element: str = "float") -> Vec:
+        vector = f"<{self.lanes} x {element}>"
+        first = self.code.assign(f"insertelement {vector} poison, {element} {scalar}, i32 0")
+        picks = f"<{self.lanes} x i32> zeroinitializer"
+        return self.zero.like(f"shufflevector {vector} {first}, {vector} poison, {picks}")
+
+    def _lane_test(self, predicate: str, bound: Index) -> Mask:
+        clamped = self.integer(bound).at_least(0).at_most(self.lanes)
+        bounds = self._splat(self.code.assign(f"trunc {clamped} to i32"), "i32")
+        lanes = ", ".join(f"i32 {lane}" for lane in range(self.lanes))
+        test = f"icmp {predicate} <{self.lanes} x i32> <{lanes}>, {bounds.ref}"
+        return Mask(self.code, self.code.assign(test))
+
+    def _mask(self, lanes: Lanes) -> Mask | None:
+        if not isinstance(lanes, int):
+            return lanes
+        bits = ", ".join(f"i1 {lane < lanes:d}" for lane in range(self.lanes))
+        return None if lanes >= self.lanes else Mask(self.code, f"<{bits}>")

@@ -1,0 +1,78 @@
+"""The only user of llvmlite: assembly text to an object file, and an object file to an address."""
+
+import functools
+import sys
+import weakref
+from typing import Any
+
+import llvmlite
+import llvmlite.binding as binding
+
+from primdispatch.host.isa import Isa
+from primdispatch.host.lru import fork_safe_lock
+from primdispatch.jit.builder import ENTRY
+
+VERSION: str = llvmlite.__version__
+
+_lock = fork_safe_lock()
+
+
+@functools.cache
+def _machine(isa: Isa) -> Any:
+    binding.initialize_native_target()
+    binding.initialize_native_asmprinter()
+    binding.initialize_native_asmparser()
+    triple = binding.get_process_triple()
+    # LLVM's own linker for running code reads ELF on Windows.
+    target = binding.Target.from_triple(triple + "-elf" * (sys.platform == "win32"))
+    return target.create_target_machine(
+        cpu=isa.llvm_cpu, features=isa.llvm_features, opt=2, reloc="pic", codemodel="small"
+    )
+
+
+def _optimised(source: str, isa: Isa) -> Any:
+    machine = _machine(isa)
+    module = binding.parse_assembly(source, binding.create_context())
+    module.triple, module.data_layout = machine.triple, str(machine.target_data)
+    module.verify()
+    # The generators unroll and vectorise by themselves. A full pipeline would only take longer.
+    passes = binding.create_new_module_pass_manager()
+    passes.add_sroa_pass()
+    passes.add_sccp_pass()
+    passes.add_simplify_cfg_pass()
+    passes.run(module, binding.create_pass_builder(machine, binding.create_pipeline_tuning_options()))
+    return module
+
+
+def compile_object(source: str, isa: Isa) -> bytes:
+    with _lock:
+        return bytes(_machine(isa).emit_object(_optimised(source, isa)))
+
+
+def assembly(source: str, isa: Isa) -> str:
+    """The machine code as text, to read while tuning."""
+    with _lock:
+        return str(_machine(isa).emit_assembly(_optimised(source, isa)))
+
+
+class Loaded:
+    """Runnable code, which is freed with this object."""
+
+    def __init__(self, image: bytes, isa: Isa) -> None:
+        with _lock:
+            # A linker of its own, because a shared one never gives memory back.
+            self._linker = binding.create_lljit_compiler(_machine(isa))
+            library = binding.JITLibraryBuilder().add_object_img(image).export_symbol(ENTRY)
+            self._library = library.link(self._linker, ENTRY)
+        self.address: int = self._library[ENTRY]
+        # The cycle collector finalises in any order, but the library must go before its linker.
+        _close_in_order(self, self._library, self._linker)
+
+
+def _close_in_order(owner: object, *parts: Any) -> None:
+    def close() -> None:
+        with _lock:
+            for part in parts:
+                part.close()
+
+    weakref.finalize(owner, close).atexit = False

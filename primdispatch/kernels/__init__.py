@@ -1,0 +1,1 @@
+"""The generated parts that algorithms share."""

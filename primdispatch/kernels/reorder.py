@@ -1,0 +1,142 @@
+"""Generated copies between channels-first and channels-last data."""
+
+import functools
+import math
+
+import attrs
+import numpy as np
+
+from primdispatch.arrays.windows import numpy_copy
+from primdispatch.core.counting import ceil_div
+from primdispatch.desc.dtypes import Array
+from primdispatch.host.isa import Isa
+from primdispatch.jit.builder import Builder
+from primdispatch.jit.pool import Job
+from primdispatch.jit.values import Int, Ptr, Vec
+from primdispatch.kernels.shuffles import deinterleave, interleave, transpose
+
+_SMALLEST = 2048  # elements; NumPy copies fewer before a launch has begun
+_TASK_ELEMENTS = 1 << 14  # both sides of a task stay in L2
+_MAX_RECORD = 4  # up to this many channels, shuffling records beats transposing squares
+_OUTER_AXES = 3
+
+
+@attrs.frozen
+class _Transpose:
+    """Between planes, whose pixels are contiguous, and pixels, whose channels are."""
+
+    isa: Isa
+    to_planes: bool
+    record: int  # the channels, where they are few and the pixels have no gaps; else 0
+
+    def emit(self, k: Builder) -> None:
+        planes, pixels = k.array(0), k.array(1)
+        rest, channel_block = divmod(k.index, k.arg("channel_blocks"))
+        rest, pixel_block = divmod(rest, k.arg("pixel_blocks"))
+        for axis in range(_OUTER_AXES):
+            rest, at = divmod(rest, k.arg(f"size{axis}"))
+            planes += at * k.arg(f"planes_step{axis}")
+            pixels += at * k.arg(f"pixels_step{axis}")
+        x0, c0 = pixel_block * k.arg("task_pixels"), channel_block * k.arg("task_channels")
+        x1 = (x0 + k.arg("task_pixels")).at_most(k.arg("pixels"))
+        c1 = (c0 + k.arg("task_channels")).at_most(k.arg("channels"))
+        plane_step, pixel_step = k.arg("plane_step"), k.arg("pixel_step")
+
+        if self.record:
+            with k.loop(x1, x0, k.lanes) as x:
+                rows = [planes + (plane_step * c + x) for c in range(self.record)]
+                self._records(k, rows, pixels + x * self.record, x1 - x)
+            return
+        with k.loop(c1, c0, k.lanes) as c, k.loop(x1, x0, k.lanes) as x:
+            in_planes = (planes + (c * plane_step + x), plane_step, c1 - c)
+            in_pixels = (pixels + (x * pixel_step + c), pixel_step, x1 - x)
+            source, target = (in_pixels, in_planes) if self.to_planes else (in_planes, in_pixels)
+            _copy_square(k, *source, *target)
+
+    def _records(self, k: Builder, rows: list[Ptr], records: Ptr, count: Int) -> None:
+        starts = range(0, self.record * k.lanes, k.lanes)
+        for whole in k.either(count >= k.lanes):
+            in_row = None if whole else k.first_lanes(count)
+            masks = [None if whole else k.first_lanes(count * self.record - at) for at in starts]
+            if self.to_planes:
+                vectors = [k.load(records + at, mask) for at, mask in zip(starts, masks, strict=True)]
+                for field, row in enumerate(rows):
+                    k.store(row, deinterleave(vectors, field, k.lanes), in_row)
+            else:
+                vectors = interleave([k.load(row, in_row) for row in rows], k.lanes)
+                for at, vector, mask in zip(starts, vectors, masks, strict=True):
+                    k.store(records + at, vector, mask)
+
+
+def load_transposed(k: Builder, source: Ptr, step: Int, rows: Int, columns: Int) -> Ptr:
+    """A square on the stack. Missing rows repeat the last one, and missing columns are zero."""
+    square = k.stack(k.lanes)
+    vectors: list[Vec] = []
+    mask, row = k.first_lanes(columns), source
+    for index in range(1, k.lanes + 1):
+        vectors.append(k.load(row, mask))
+        row = k.select(rows > index, row + step, row)
+    for index, vector in enumerate(transpose(vectors)):
+        k.store(square + index * k.lanes, vector)
+    return square
+
+
+def _copy_square(
+    k: Builder, source: Ptr, source_step: Int, rows: Int, target: Ptr, target_step: Int, columns: Int
+) -> None:
+    square = load_transposed(k, source, source_step, rows, columns)
+    for whole in k.either(rows >= k.lanes):
+        mask = None if whole else k.first_lanes(rows)
+        with k.loop(columns.at_most(k.lanes)) as index:
+            row = target + index * target_step
+            k.prefetch(row + 2 * k.lanes, write=True)
+            k.store(row, k.load(square + index * k.lanes), mask)
+
+
+def generated_copy(isa: Isa, threads: int, target: Array, source: Array) -> None:
+    """Copy (n, d, h, w, c) data. NumPy is as quick unless the copy transposes f32."""
+    job = None
+    if target.size >= _SMALLEST and source.shape == target.shape:
+        job = _job(isa, threads, target.shape, *((a.dtype, a.strides) for a in (target, source)))
+    if job is None:
+        numpy_copy(target, source)
+    elif target.strides[4] == 4:
+        job(source, target)
+    else:
+        job(target, source)
+
+
+@functools.lru_cache(maxsize=64)
+def _job(
+    isa: Isa, threads: int, shape: tuple[int, ...], *sides: tuple[np.dtype, tuple[int, ...]]
+) -> Job | None:
+    if any(dtype != np.float32 or any(s % 4 for s in strides) for dtype, strides in sides):
+        return None
+    target, source = ([stride // 4 for stride in strides] for _, strides in sides)
+    to_planes = target[4] != 1
+    planes, pixels = (target, source) if to_planes else (source, target)
+    axes = [(n, a, b) for n, a, b in zip(shape[:4], planes, pixels, strict=False) if n > 1]
+    if not axes or shape[4] == 1 or pixels[4] != 1 or axes[-1][1] != 1:
+        return None
+    count, _, pixel_step = axes.pop()
+    while axes and axes[-1][1:] == (count, count * pixel_step):
+        count *= axes.pop()[0]
+
+    channels = shape[4]
+    record = channels if channels == pixel_step <= _MAX_RECORD else 0
+    task_channels = min(ceil_div(channels, isa.lanes) * isa.lanes, 128)
+    task_pixels = _TASK_ELEMENTS // min(channels, task_channels) // isa.lanes * isa.lanes
+    values = {
+        "channels": channels,
+        "pixels": count,
+        "plane_step": planes[4],
+        "pixel_step": pixel_step,
+        "task_channels": task_channels,
+        "task_pixels": task_pixels,
+        "channel_blocks": ceil_div(channels, task_channels),
+        "pixel_blocks": ceil_div(count, task_pixels),
+    }
+    for axis, outer in enumerate([*reversed(axes), *[(1, 0, 0)] * _OUTER_AXES][:_OUTER_AXES]):
+        values |= zip((f"size{axis}", f"planes_step{axis}", f"pixels_step{axis}"), outer, strict=True)
+    tasks = values["channel_blocks"] * values["pixel_blocks"] * math.prod(n for n, _, _ in axes)
+    return Job(_Transpose(isa, to_planes, record), values, tasks=tasks, threads=threads, arrays=2)
