@@ -13,7 +13,7 @@ from primdispatch.arrays.buffers import Shape, carve, carved_bytes
 from primdispatch.core.cost import Work
 from primdispatch.core.counting import ceil_div
 from primdispatch.core.implementation import Conf, Runner
-from primdispatch.core.problem import Extent, Layout, Problem
+from primdispatch.core.problem import Extent, Layout, Problem, Triple
 from primdispatch.core.types import ARITHMETIC
 from primdispatch.desc.dtypes import Array
 from primdispatch.desc.memory import Packing
@@ -109,7 +109,7 @@ class NumpyExecutor(abc.ABC):
         work: Work,
         *,
         src_layout: Layout | None = None,
-        band_rows: int = 1,
+        band_multiple: Triple = (1, 1, 1),
     ) -> Conf:
         """`work` is that of `multiply`, with the calls of one band."""
         itemsize = p.arithmetic.itemsize
@@ -131,7 +131,7 @@ class NumpyExecutor(abc.ABC):
             dst_layout=self.layout,
             takes_dst_views=True,
             band_bytes=band_bytes,
-            band_rows=band_rows,
+            band_multiple=band_multiple,
         )
 
     def _all_buffers(self, p: Problem, extent: Extent) -> list[Shape]:

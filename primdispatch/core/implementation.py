@@ -6,7 +6,7 @@ from typing import Protocol
 import attrs
 
 from primdispatch.core.cost import Work, seconds
-from primdispatch.core.problem import Extent, Layout, Problem
+from primdispatch.core.problem import Extent, Layout, Problem, Triple
 from primdispatch.core.reason import Refusal
 from primdispatch.desc.dtypes import Array
 from primdispatch.desc.memory import Packing
@@ -27,6 +27,7 @@ class Target:
     threads: int
     l1_bytes: int
     l2_bytes: int
+    max_scratch: int  # for choices that smaller bands cannot undo
 
 
 class Executor(Protocol):
@@ -52,7 +53,7 @@ class Conf:
     dst_layout: Layout | None = Layout.CHANNELS_LAST
     takes_dst_views: bool = False  # a band of a dense destination will do, dense or not
     band_bytes: int | None = None  # scratch per band at which it runs best
-    band_rows: int = 1  # bands should have a multiple of this height
+    band_multiple: Triple = (1, 1, 1)  # bands waste least at multiples of this size
 
     def seconds(self, p: Problem, isa: Isa | None) -> float:
         """The estimated time of one call, before any reorder of the data."""

@@ -12,7 +12,7 @@ from primdispatch.arrays.buffers import Shape, carved_bytes
 from primdispatch.core.cost import Work
 from primdispatch.core.counting import ceil_div, even_block, round_up
 from primdispatch.core.implementation import Conf
-from primdispatch.core.problem import Extent, Layout, Problem, Tensor
+from primdispatch.core.problem import Extent, Layout, Problem, Tensor, Triple
 from primdispatch.host.isa import Isa
 
 DEFAULT_MAX_SCRATCH = 60 << 20  # leaves room under 64 MiB for NumPy's own small buffers
@@ -82,8 +82,8 @@ def plan_bands(p: Problem, conf: Conf, staged: Staged, threads: int, budget: int
     if not conf.band_bytes and staged.any:
         preferred += conf.executor.scratch_bytes(p, p.extent, threads)
     extent = (
-        _largest(p.extent, scratch, min(preferred, budget), conf.band_rows)
-        or _largest(p.extent, scratch, budget, conf.band_rows)
+        _largest(p.extent, scratch, min(preferred, budget), conf.band_multiple)
+        or _largest(p.extent, scratch, budget, conf.band_multiple)
         or (1, 1, 1, 1)
     )
     count = math.prod(ceil_div(n, max(size, 1)) for n, size in zip(p.extent, extent, strict=True))
@@ -91,7 +91,7 @@ def plan_bands(p: Problem, conf: Conf, staged: Staged, threads: int, budget: int
 
 
 def _largest(
-    whole: Extent, scratch: Callable[[Extent], int], budget: int, rows: int
+    whole: Extent, scratch: Callable[[Extent], int], budget: int, multiples: Triple
 ) -> Extent | None:
     """Whole images if they fit, else whole planes, whole rows, or a part of one row."""
     if scratch(whole) <= budget:
@@ -103,7 +103,7 @@ def _largest(
 
         if size > 1 and scratch(box(1)) <= budget:
             most = 1 + bisect.bisect(range(2, size), budget, key=lambda n: scratch(box(n)))
-            multiple = rows if axis == 2 and most >= rows else 1
+            multiple = multiples[axis - 1] if axis and most >= multiples[axis - 1] else 1
             even = round_up(even_block(size, most - most % multiple), multiple)
             return box(next((n for n in (even, most) if scratch(box(n)) <= budget), 1))
     return None

@@ -66,8 +66,8 @@ def ask_all(algorithms: tuple[Algorithm, ...], p: Problem, attr: Attr) -> list[C
 
     candidates = []
     for entry in listed:
-        target = Target(entry.isa, threads, cache_bytes(1), cache_bytes(2))
-        found = _ask(entry, p, target, scratch_budget(attr))
+        target = Target(entry.isa, threads, cache_bytes(1), cache_bytes(2), scratch_budget(attr))
+        found = _ask(entry, p, target)
         reasons = (
             *for_all,
             *entries.selection_refusals(entry, p, attr),
@@ -81,7 +81,8 @@ def ask_all(algorithms: tuple[Algorithm, ...], p: Problem, attr: Attr) -> list[C
     return candidates
 
 
-def _ask(entry: Entry, p: Problem, target: Target, budget: int) -> Candidate:
+def _ask(entry: Entry, p: Problem, target: Target) -> Candidate:
+    budget = target.max_scratch
     conf = entry.algorithm.init_conf(p, target)
     if not isinstance(conf, Conf):
         return Candidate(entry, conf)

@@ -10,6 +10,7 @@ from primdispatch.core.problem import Problem, Triple
 from primdispatch.jit.builder import Builder, Var
 from primdispatch.jit.values import Index, Int, Ptr
 from primdispatch.kernels.epilogue import SRC
+from primdispatch.kernels.tasks import positions_from
 
 _LINE = CACHE_LINE // 4
 _SHORT_RUN = 16  # below this many channels, changing pointers costs as much as the products
@@ -64,11 +65,7 @@ class Indirect:
         patch = Var((table + tiles * (rows * self.taps)).floats())
 
         sizes = [k.arg(f"out_{axis}") for axis in "whd"]
-        position, rest = [], first
-        for size in sizes:
-            rest, at = divmod(rest, size)
-            position.append(Var(at))
-        position.append(Var(rest))
+        position, advance = positions_from(k, first, sizes)
 
         with k.loop(tiles) as tile, k.loop(rows) as row:
             entry = Var(table + (tile * (self.taps * rows) + row))
@@ -80,7 +77,7 @@ class Indirect:
             self._pixel(k, [at.get() for at in position], group, zeros, patch, append)
             # Rows past the end repeat the last pixel.
             with k.when(tile * rows + row + 1 < count):
-                _advance(k, position, sizes)
+                advance()
 
         def rows_of(tile: Int, tap: Int) -> list[Ptr]:
             entries = table + (tile * self.taps + tap) * rows
@@ -122,12 +119,3 @@ class Indirect:
                         inside = k.lanes_from(0 - start) & k.first_lanes(width * channels - start)
                         k.store(pointer.get() + at, k.load(row + start, inside))
                 append(pointer.get())
-
-
-def _advance(k: Builder, position: list[Var[Int]], sizes: list[Int]) -> None:
-    """Count on by one, innermost axis first."""
-    position[0].set(position[0].get() + 1)
-    if sizes:
-        with k.when(position[0].get().equals(sizes[0]), rare=True):
-            position[0].set(k.integer(0))
-            _advance(k, position[1:], sizes[1:])

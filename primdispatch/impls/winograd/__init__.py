@@ -7,9 +7,11 @@ product per tile position (Lavin and Gray, "Fast Algorithms for Convolutional Ne
 
 from collections.abc import Iterator
 
-from primdispatch.core.implementation import Algorithm, Conf, Target
+from primdispatch.core.implementation import GENERATED, Algorithm, Conf, Target
 from primdispatch.core.problem import Problem
 from primdispatch.core.reason import Reason, Refusal, unsupported
+from primdispatch.kernels.microkernel import T
+from primdispatch.impls.winograd.generated import generated_conf
 from primdispatch.impls.winograd.on_numpy import numpy_conf
 from primdispatch.impls.winograd.transforms import TILES
 
@@ -28,8 +30,11 @@ def _refusals(p: Problem) -> Iterator[Reason]:
 def init_conf(p: Problem, target: Target) -> Conf | Refusal:
     if reasons := tuple(_refusals(p)):
         return reasons
-    confs = (numpy_conf(p, target, tile) for tile in TILES)
+    isa = target.isa
+    confs = (
+        generated_conf(p, target, isa, tile) if isa else numpy_conf(p, target, tile) for tile in TILES if T("WTILE",tile)==tile
+    )
     return min(confs, key=lambda conf: conf.seconds(p, target.isa))
 
 
-ALGORITHM = Algorithm("winograd", ("numpy",), init_conf, kind="winograd")
+ALGORITHM = Algorithm("winograd", (GENERATED, "numpy"), init_conf, kind="winograd")

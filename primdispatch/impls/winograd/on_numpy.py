@@ -128,5 +128,5 @@ def numpy_conf(p: Problem, target: Target, tile: int) -> Conf:
         f"F({tile},3) with Kronecker transforms",
         _Packing(tile, p.ic, p.oc, p.arithmetic.name),
         gemm.with_copies(attrs.evolve(work, flops=work.flops + transform_flops), p, copied, 35),
-        band_rows=tile,
+        band_multiple=(1, tile, tile),
     )

@@ -1,0 +1,81 @@
+"""One input channel per group: each channel is filtered on its own, with any multiplier.
+
+There is no sum over channels, so a GEMM would fill one lane of each vector. This keeps the channels
+in the lanes instead.
+"""
+
+from collections.abc import Iterator
+
+import attrs
+import numpy as np
+
+from primdispatch.arrays.buffers import Shape
+from primdispatch.arrays.executor import NumpyExecutor, permuted
+from primdispatch.arrays.windows import padded, sliding
+from primdispatch.core.cost import Work
+from primdispatch.core.implementation import GENERATED, Algorithm, Conf, Target
+from primdispatch.core.problem import Extent, Layout, Problem
+from primdispatch.core.reason import Reason, Refusal, unsupported
+from primdispatch.core.types import running_sum_refusals
+from primdispatch.desc.dtypes import Array
+from primdispatch.kernels.channelwise import channelwise_conf
+
+_ROW_ELEMENTS = 2048
+
+
+@attrs.frozen
+class _NumpyExecutor(NumpyExecutor):
+    """`einsum` multiplies and adds in one pass, which is quick as long as its rows are long."""
+
+    def buffers(self, p: Problem, extent: Extent) -> list[Shape]:
+        return [self.data_shape(p.window_extent(extent), p.groups)]
+
+    def temporary_bytes(self, p: Problem, extent: Extent) -> int:
+        return p.taps * min(_ROW_ELEMENTS, extent[3] * p.groups) * p.arithmetic.itemsize
+
+    def multiply(
+        self, p: Problem, src: Array, weights: Array, sums: Array, buffers: list[Array]
+    ) -> None:
+        windows = sliding(padded(self.as_data(buffers[0]), src, p), p.out_size, p)
+        weights = weights.reshape(p.oc, *p.kernel, p.groups)
+        sums = sums.reshape(*p.extent, p.groups, p.oc)
+        for multiple, taps in enumerate(weights):
+            self._filter(p, windows, taps, sums[..., multiple])
+
+    def _filter(self, p: Problem, windows: Array, taps: Array, sums: Array) -> None:
+        width, merged = p.out_size[2], min(p.out_size[2], _ROW_ELEMENTS // p.groups)
+        if self.layout is Layout.CHANNELS_FIRST or p.strides[2] > 1 or p.oc > 1 or merged < 2:
+            np.einsum("ndhwzyxc,zyxc->ndhwc", windows, taps, out=sums)
+            return
+        # Neighbouring pixels form one long row, once the weights repeat along it.
+        repeated = np.repeat(taps[:, :, :, None], merged, axis=3)
+        for start in range(0, width, merged):
+            part = slice(start, start + merged)
+            row = repeated[:, :, :, : width - start]
+            np.einsum("ndhwzyxc,zyxwc->ndhwc", windows[:, :, :, part], row, out=sums[:, :, :, part])
+
+
+def _numpy_conf(p: Problem) -> Conf:
+    layout = p.dst.layout or Layout.CHANNELS_LAST
+    if layout is Layout.CHANNELS_FIRST:
+        run = p.out_size[2] if p.strides[2] == 1 else 8
+    else:
+        run = 8 if p.oc > 1 else p.groups * (p.out_size[2] if p.strides[2] == 1 else 1)
+    elements = 2 * p.src_elements + p.dst_elements * p.taps * (0.8 + 30 / run)
+    work = Work(numpy_bytes=elements * p.arithmetic.itemsize, calls=14 + 6 * p.oc)
+    return _NumpyExecutor(layout).conf(p, "einsum over sliding windows", permuted(p, "oidhwg"), work)
+
+
+def _refusals(p: Problem) -> Iterator[Reason]:
+    if p.ic != 1:
+        yield unsupported("ic_per_group", p.ic, 1, message=f"a group has {p.ic} inputs, want 1")
+    yield from running_sum_refusals(p.taps, p.arithmetic)
+
+
+def init_conf(p: Problem, target: Target) -> Conf | Refusal:
+    if reasons := tuple(_refusals(p)):
+        return reasons
+    return channelwise_conf(p, target, target.isa) if target.isa else _numpy_conf(p)
+
+
+ALGORITHM = Algorithm("depthwise", (GENERATED, "numpy"), init_conf)

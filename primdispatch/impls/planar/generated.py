@@ -1,0 +1,182 @@
+"""The planar kernel's layouts, tile, packed weights, blocks and cost."""
+
+import functools
+import math
+
+import attrs
+import numpy as np
+
+from primdispatch.arrays.buffers import Shape
+from primdispatch.arrays.executor import flush_subnormals, weights_shape
+from primdispatch.core.cost import Work
+from primdispatch.core.counting import ceil_div, even_block, round_up
+from primdispatch.core.implementation import Conf, Runner, Target
+from primdispatch.core.problem import Extent, Layout, Problem
+from primdispatch.desc.dtypes import Array
+from primdispatch.host.isa import Isa
+from primdispatch.impls.planar.kernel import Convolve, Tile
+from primdispatch.jit.pool import job_scratch_bytes
+from primdispatch.kernels.channelwise import readers
+from primdispatch.kernels.epilogue import Epilogue, convolution_runner
+from primdispatch.kernels.microkernel import T
+from primdispatch.kernels.tasks import useful_threads
+
+_MAX_RECORD = 8  # values that are shuffled apart at once: channels times stride
+_MAX_INTERLEAVED = 4  # output channels that one tile holds and interleaves
+_MAX_BLOCK_COLUMNS = T("PBC",1024)
+
+
+@attrs.frozen
+class _Packing:
+    """[group][tile of outputs][kz][ic][kx][ky][output], or [kz][kx][ky][lane] for mixed channels."""
+
+    shape: Shape
+    dtype: str
+    outputs: int
+    repeated_to: int  # lanes that mixed channels fill by repeating; else 0
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape[3:]) * (self.repeated_to or math.prod(self.shape[:3]))
+
+    def pack(self, weights: Array, packed: Array, threads: int) -> None:
+        groups, oc = self.shape[:2]
+        if self.repeated_to:
+            taps = weights[:, 0, 0].transpose(1, 3, 2, 0)
+            packed.reshape(*taps.shape[:3], -1, groups)[...] = taps[:, :, :, None]
+        else:
+            rows, whole = packed.reshape(groups, oc, -1), oc - oc % self.outputs
+            for part, outputs in ((slice(whole), self.outputs), (slice(whole, oc), oc - whole)):
+                if outputs:
+                    tiles = weights[:, part].reshape(groups, -1, outputs, *self.shape[2:])
+                    tiles = tiles.transpose(0, 1, 4, 3, 6, 5, 2)
+                    np.copyto(rows[:, part].reshape(tiles.shape), tiles, casting="unsafe")
+        flush_subnormals(packed, self.dtype)
+
+
+def _is_flat(p: Problem) -> bool:
+    """A 1x1 kernel that reads every pixel sees each image as one long row."""
+    return p.taps == 1 and p.strides == (1, 1, 1) and p.pad_l == (0, 0, 0) and p.in_size == p.out_size
+
+
+@attrs.frozen
+class _Executor:
+    kernel: Convolve
+    flat: bool
+    l2_bytes: int
+
+    def plane(self, extent: Extent) -> Extent:
+        if self.flat:
+            return (extent[0], 1, 1, math.prod(extent[1:]))
+        return (*extent[:3], extent[3] * self.kernel.mixed)
+
+    def blocks(self, extent: Extent, threads: int) -> tuple[dict[str, int], int]:
+        """Also gives the number of tasks."""
+        kernel, tile = self.kernel, self.kernel.tile
+        images, depth, height, width = self.plane(extent)
+        column_blocks = ceil_div(width, kernel.block_columns)
+        tasks = max(1, images) * kernel.groups * depth * column_blocks
+        per_row = kernel.scratch_floats(2) - kernel.scratch_floats(1)
+        fitting = (self.l2_bytes // T("PF",8) // 4) // per_row
+        row_tiles = ceil_div(height, tile.rows)
+        # Rows of halo are copied by two tasks, so blocks should be higher than the kernel.
+        most = max(1, min(fitting, max(T("PR",12), 4 * kernel.kernel[1])) // tile.rows)
+        block = even_block(row_tiles, min(most, ceil_div(row_tiles, ceil_div(4 * threads, tasks))))
+        row_blocks = ceil_div(row_tiles, block)
+        tasks *= row_blocks
+        output_tiles = ceil_div(kernel.oc, tile.outputs)
+        splits = 1 if tasks >= 4 * threads or tasks % threads == 0 else threads
+        block_outputs = ceil_div(output_tiles, splits)
+        values = {
+            "groups": kernel.groups,
+            "block_rows": block * tile.rows,
+            "row_blocks": row_blocks,
+            "column_blocks": column_blocks,
+            "block_outputs": block_outputs * tile.outputs,
+            "output_blocks": ceil_div(output_tiles, block_outputs),
+        }
+        return values, tasks * values["output_blocks"]
+
+    def scratch_bytes(self, p: Problem, extent: Extent, threads: int) -> int:
+        values, tasks = self.blocks(extent, threads)
+        return job_scratch_bytes(4 * self.kernel.scratch_floats(values["block_rows"]), tasks, threads)
+
+    def build(self, p: Problem, threads: int) -> Runner:
+        values, tasks = self.blocks(p.extent, threads)
+        for prefix, size in (("in", p.in_size), ("out", p.out_size)):
+            plane = self.plane((p.batch, *size))[1:]
+            values |= {f"{prefix}_{axis}": n for axis, n in zip("dhw", plane, strict=True)}
+        values["pad_w"] = p.pad_l[2] * self.kernel.mixed
+        task_bytes = 4 * self.kernel.scratch_floats(values["block_rows"])
+        return convolution_runner(self.kernel, p, values, tasks, task_bytes, threads)
+
+
+@functools.lru_cache(maxsize=1024)
+def _tile(
+    isa: Isa, outputs: int, period: int, most_rows: int, most_vectors: int, kh: int, stride: int, dilation: int
+) -> tuple[float, Tile]:
+    """The tile with the least time per product, and that time in multiply-adds."""
+    found = []
+    for vectors in range(period, max(period, min(most_vectors, 8)) + 1, period):
+        for rows in range(1, most_rows + 1):
+            sums = rows * outputs * vectors
+            if (free := (isa.registers - 1 - sums) // outputs) < 1:
+                break
+            taps = even_block(kh, min(free, 7)) if rows > 1 else 1
+            # An unaligned vector straddles two cache lines, and so takes two turns to load.
+            loads = 1.8 * vectors * len(readers(rows, stride, taps, dilation)) + taps * outputs * period
+            time = max(sums * taps, 8 * taps, loads) + 0.25 * loads + 3
+            waste = round_up(most_vectors, vectors) / most_vectors
+            found.append((waste * time / (sums * taps), Tile(rows, outputs, vectors, taps)))
+    return min(found, key=lambda pair: pair[0])
+
+
+def generated_conf(p: Problem, target: Target, isa: Isa) -> Conf:
+    src_last, dst_last = (tensor.layout is not Layout.CHANNELS_FIRST for tensor in (p.src, p.dst))
+    depthwise = p.ic == p.oc == 1 and p.strides[2] == 1
+    mixed = p.groups if src_last and dst_last and depthwise and p.groups < min(8, isa.lanes + 1) else 1
+    dense = p.groups == 1
+    src_record = p.ic if src_last and dense and p.ic * p.strides[2] <= _MAX_RECORD else 1
+    dst_record = p.oc if dst_last and dense and p.oc <= _MAX_INTERLEAVED else 1
+    outputs = p.oc if dst_record > 1 else even_block(p.oc, 6 if isa.registers > 16 else 3)
+
+    flat = _is_flat(p)
+    height, width = (1, math.prod(p.out_size)) if flat else (p.out_size[1], p.out_size[2] * mixed)
+    period = mixed // math.gcd(mixed, isa.lanes)
+    # Few classes of size, so that ever new images do not compile ever new kernels.
+    most_vectors = ceil_div(width, isa.lanes) if width <= 4 * isa.lanes else 840
+    most_rows = 1 if height == 1 else 4
+    row_stride = 1 if p.kernel[1] == 1 else p.strides[1]
+    per_product, tile = _tile(isa, outputs, period, most_rows, most_vectors, p.kernel[1], row_stride, p.dilation[1])
+
+    step = tile.vectors * isa.lanes
+    column_floats = p.ic * p.kernel[0] * (tile.rows + p.kernel[1] - 1) * p.strides[2]
+    fitting = min(_MAX_BLOCK_COLUMNS, target.l2_bytes // 16 // column_floats)
+    size_class = 4 ** math.ceil(math.log(ceil_div(width, step), 4))
+    block_columns = step * max(1, min(fitting // step, size_class))
+    epilogue = Epilogue.of(p)
+    kernel = Convolve(
+        isa, p.groups // mixed, p.ic, p.oc, p.kernel, p.strides,
+        (*p.dilation[:2], p.dilation[2] * mixed), src_record, dst_record, mixed, tile, block_columns, epilogue,
+    )
+    executor = _Executor(kernel, flat, target.l2_bytes)
+    packing = _Packing(weights_shape(p), p.arithmetic.name, outputs, (mixed > 1) * period * isa.lanes)
+
+    values, tasks = executor.blocks(p.extent, target.threads)
+    images, depth = executor.plane(p.extent)[:2]
+    lanes = images * depth * round_up(height, tile.rows) * round_up(width, step) * kernel.groups * p.oc
+    copied = tasks * kernel.scratch_floats(values["block_rows"]) * min(1, (width + kernel.halo + step) / kernel.pitch)
+    return Conf(
+        summary=f"width in the lanes, tiles of {tile.rows}x{step} by {outputs} output{'s' * (outputs > 1)}",
+        executor=executor,
+        packing=packing,
+        packing_work=Work(numpy_bytes=40 * packing.size, calls=12),
+        work=Work(
+            flops=2 * lanes * (p.ic * p.taps * per_product + 2 * epilogue.operations + 6) + 16 * copied,
+            bytes=3 * (p.src_elements + p.dst_elements) + packing.size,
+            threads=useful_threads(tasks, target.threads),
+        ),
+        src_layout=Layout.CHANNELS_LAST if max(src_record, mixed) > 1 else Layout.CHANNELS_FIRST,
+        dst_layout=Layout.CHANNELS_LAST if max(dst_record, mixed) > 1 else Layout.CHANNELS_FIRST,
+        band_multiple=(1, tile.rows, 1),
+    )

@@ -1,0 +1,142 @@
+"""Winograd on generated code: its packed weights, its blocks and its cost."""
+
+import attrs
+
+from primdispatch.arrays.buffers import Shape
+from primdispatch.core.cost import Work
+from primdispatch.core.counting import ceil_div, round_up
+from primdispatch.core.implementation import Conf, Runner, Target
+from primdispatch.core.problem import Extent, Problem
+from primdispatch.desc.dtypes import Array
+from primdispatch.host.isa import Isa
+from primdispatch.impls.winograd.kernel import Convolve, TransformWeights, spread_stride
+from primdispatch.jit.pool import Job, job_scratch_bytes
+from primdispatch.kernels.epilogue import Epilogue, convolution_runner
+from primdispatch.kernels.microkernel import choose_rows, micro_kernel, T
+from primdispatch.kernels.panels import Panels
+from primdispatch.kernels.tasks import useful_threads
+
+
+@attrs.frozen
+class _Packing:
+    """The plain panels, for blocks that must be recomputed, then the transformed ones."""
+
+    panels: Panels
+    tile: int
+
+    @property
+    def shape(self) -> Shape:
+        return self.panels.shape
+
+    @property
+    def dtype(self) -> str:
+        return self.panels.dtype
+
+    @property
+    def transformed_size(self) -> int:
+        return self.panels.size // 9 * (self.tile + 2) ** 2
+
+    @property
+    def size(self) -> int:
+        return self.panels.size + self.transformed_size
+
+    def pack(self, weights: Array, packed: Array, threads: int) -> None:
+        panels = self.panels
+        panels.pack(weights, packed, threads)
+        values = {"ic": self.shape[2], "padded_oc": panels.padded_oc, "width": panels.width}
+        spec = TransformWeights(panels.isa, self.tile)
+        Job(spec, values, tasks=panels.count, threads=threads, arrays=1)(packed)
+
+
+@attrs.frozen
+class _Blocks:
+    tiles: int
+    tile_blocks: int
+    panels: int
+    panel_blocks: int
+    task_bytes: int
+
+    @property
+    def tasks(self) -> int:
+        return self.tile_blocks * self.panel_blocks
+
+
+def _tile_count(extent: Extent, tile: int) -> int:
+    return extent[0] * ceil_div(extent[2], tile) * ceil_div(extent[3], tile)
+
+
+def _blocks(packing: _Packing, rows: int, count: int, threads: int, l2_bytes: int) -> _Blocks:
+    panels, positions = packing.panels, (packing.tile + 2) ** 2
+    tile_bytes = 4 * positions * (spread_stride(packing.shape[2]) + panels.width)
+    room = l2_bytes * T("WR",90) // 100 - 4 * packing.transformed_size
+    most = room // tile_bytes
+    if most < T("WMIN",12):
+        most = max(T("WT",48), l2_bytes * 2 // 3 // tile_bytes)
+    row_tiles = max(1, ceil_div(count, rows))
+    tile_blocks = ceil_div(row_tiles, max(1, min(most, 96) // rows))
+    # Splitting panels repeats the source's transform, but splitting tiles repeats the weights.
+    if tile_blocks >= threads or panels.count == 1:
+        tile_blocks = min(row_tiles, round_up(tile_blocks, threads))
+    block = ceil_div(row_tiles, tile_blocks)
+    tile_blocks = ceil_div(row_tiles, block)
+    splits = min(
+        range(1, min(panels.count, threads) + 1),
+        key=lambda n: ceil_div(tile_blocks * n, threads) * (ceil_div(panels.count, n) + 0.3),
+    )
+    block_panels = ceil_div(panels.count, splits)
+    task_bytes = block * rows * tile_bytes + 4 * (spread_stride(packing.shape[2]) + 32 * positions)
+    task_bytes += 4 * block * rows * panels.width
+    return _Blocks(block * rows, tile_blocks, block_panels, ceil_div(panels.count, block_panels), task_bytes)
+
+
+@attrs.frozen
+class _Executor:
+    kernel: Convolve
+    l2_bytes: int
+
+    def blocks(self, extent: Extent, threads: int) -> _Blocks:
+        kernel = self.kernel
+        count = _tile_count(extent, kernel.tile)
+        return _blocks(_Packing(kernel.panels, kernel.tile), kernel.micro.rows, count, threads, self.l2_bytes)
+
+    def scratch_bytes(self, p: Problem, extent: Extent, threads: int) -> int:
+        blocks = self.blocks(extent, threads)
+        return job_scratch_bytes(blocks.task_bytes, blocks.tasks, threads)
+
+    def build(self, p: Problem, threads: int) -> Runner:
+        blocks = self.blocks(p.extent, threads)
+        values = {
+            "tiles": _tile_count(p.extent, self.kernel.tile),
+            "block_tiles": blocks.tiles,
+            "tile_blocks": blocks.tile_blocks,
+            "block_panels": blocks.panels,
+        }
+        return convolution_runner(self.kernel, p, values, blocks.tasks, blocks.task_bytes, threads)
+
+
+def generated_conf(p: Problem, target: Target, isa: Isa, tile: int) -> Conf:
+    panels = Panels.of(p, isa)
+    if T("NV",0): panels = attrs.evolve(panels, vectors=T("NV",0))
+    packing, count = _Packing(panels, tile), _tile_count(p.extent, tile)
+    most = next(rows for rows, vectors in isa.gemm_tiles if vectors == panels.vectors)
+    rows = choose_rows(most, panels.vectors, count)
+    blocks = _blocks(packing, rows, count, target.threads, target.l2_bytes)
+    micro = micro_kernel(rows, panels.width, 1, p.ic, blocks.tiles // rows, target.l1_bytes)
+    epilogue, positions = Epilogue.of(p), (tile + 2) ** 2
+    products = p.ic * panels.padded_oc * max(1.15, 1.2 / panels.vectors + 0.3)
+    transforms = 14 * round_up(p.ic, isa.lanes) * blocks.panel_blocks + 16 * panels.padded_oc
+    resident = 4 * packing.transformed_size < target.l2_bytes * 3 // 4
+    streamed = 0 if resident else 4 * packing.transformed_size * blocks.tile_blocks
+    flops = 2 * round_up(count, rows) * positions * (products + transforms) + 2 * epilogue.operations * p.dst_elements
+    return Conf(
+        summary=f"F({tile},3) in blocks of {blocks.tiles} tiles",
+        executor=_Executor(Convolve(panels, tile, micro, epilogue), target.l2_bytes),
+        packing=packing,
+        packing_work=Work(bytes=7 * packing.size, threads=target.threads, calls=24),
+        work=Work(
+            flops=flops,
+            bytes=2 * (p.src_elements + p.dst_elements) + 0.6 * streamed,
+            threads=useful_threads(blocks.tasks, target.threads),
+        ),
+        band_multiple=(1, tile, tile),
+    )

@@ -1,0 +1,232 @@
+"""The fused Winograd kernel. A task transforms a block of tiles, and then, panel by panel,
+multiplies them and transforms the products back while they are still in cache.
+"""
+
+import contextlib
+from collections.abc import Iterator, Sequence
+
+import attrs
+import numpy as np
+
+from primdispatch.core.counting import CACHE_LINE, round_up
+from primdispatch.desc.dtypes import Array
+from primdispatch.host.isa import Isa
+from primdispatch.impls.winograd.transforms import transforms
+from primdispatch.jit.builder import Builder, Lanes, Var
+from primdispatch.jit.values import Index, Int, Ptr, Vec
+from primdispatch.kernels.epilogue import DST, SRC, WEIGHTS, Epilogue
+from primdispatch.kernels.microkernel import MicroKernel, Sums, T
+from primdispatch.kernels.panels import Panels
+from primdispatch.kernels.tasks import positions_from
+
+_LINE = CACHE_LINE // 4
+
+
+def spread_stride(ic: int) -> int:
+    """Between the tiles of one position. Strides of whole pages would share one cache set."""
+    return round_up(ic, _LINE) + _LINE * (ic % 256 == 0)
+
+
+def _combine(coefficients: Sequence[float], vectors: Sequence[Vec]) -> Vec:
+    terms = [(c, v) for c, v in zip(coefficients, vectors, strict=True) if abs(c) > 1e-12]
+    (scale, total), *others = sorted(terms, key=lambda term: term[0] != 1)
+    total = total if scale == 1 else total * scale
+    for coefficient, vector in others:
+        total = vector.fma(coefficient, total)
+    return total
+
+
+def _evaluate(matrix: Array, vectors: Sequence[Vec]) -> list[Vec]:
+    """matrix @ vectors. The rows of the points p and -p share their even and odd parts."""
+    results = [_combine(matrix[0].tolist(), vectors)]
+    for plus, minus in zip(matrix[1:-1:2], matrix[2:-1:2], strict=True):
+        even, odd = (plus + minus) / 2, (plus - minus) / 2
+        scale = float(odd[np.flatnonzero(abs(odd) > 1e-12)[-1]])
+        shared, differing = _combine(even.tolist(), vectors), _combine((odd / scale).tolist(), vectors)
+        results += [differing.fma(scale, shared), differing.fma(-scale, shared)]
+    return [*results, _combine(matrix[-1].tolist(), vectors)]
+
+
+def _gather(matrix: Array, vectors: Sequence[Vec]) -> list[Vec]:
+    """matrix @ vectors, where it is the columns that come in such pairs."""
+    mixed, matrix = list(vectors), matrix.copy()
+    for n in range(1, len(vectors) - 1, 2):
+        mixed[n : n + 2] = vectors[n] + vectors[n + 1], vectors[n] - vectors[n + 1]
+        matrix[:, n : n + 2] = matrix[:, n : n + 2] @ [[0.5, 0.5], [0.5, -0.5]]
+    return [_combine(row.tolist(), mixed) for row in matrix]
+
+
+@attrs.frozen
+class TransformWeights:
+    """One panel, from [tap][ic][channel] to [position][ic][channel]."""
+
+    isa: Isa
+    tile: int
+
+    def emit(self, k: Builder) -> None:
+        ic, padded_oc, side = k.arg("ic"), k.arg("padded_oc"), self.tile + 2
+        first = k.index * k.arg("width")
+        step = (padded_oc - first).at_most(k.arg("width")) * ic
+        plain = k.array(0) + first * ic * 9
+        spread = k.array(0) + (padded_oc * 9 + first * side**2) * ic
+        matrix = transforms(self.tile).weights
+        # One row of positions at a time: all at once would write to more pages than the TLB holds.
+        for row in range(side):
+            with k.loop(step, step=k.lanes) as at:
+                taps = [[k.load(plain + (step * (3 * y + x) + at)) for y in range(3)] for x in range(3)]
+                mixed = [_combine(matrix[row].tolist(), column) for column in taps]
+                for column, vector in enumerate(_evaluate(matrix, mixed)):
+                    k.store(spread + (step * (row * side + column) + at), vector)
+
+
+@attrs.frozen
+class Convolve:
+    panels: Panels
+    tile: int
+    micro: MicroKernel
+    epilogue: Epilogue
+
+    @property
+    def isa(self) -> Isa:
+        return self.panels.isa
+
+    def emit(self, k: Builder) -> None:
+        task = _Task(k, self)
+        task.transform_source()
+        first = k.index // k.arg("tile_blocks") * k.arg("block_panels")
+        for channel, channels in self.panels.each(k, first, first + k.arg("block_panels")):
+            task.multiply(channel, round_up(channels, k.lanes))
+            task.transform_back(channel, channels)
+
+
+class _Task:
+    """Scratch holds a run of zeros, `spread` [position][tile][ic], `products` [tile][position][oc]
+    for one panel, and the micro-kernel's partial sums.
+    """
+
+    def __init__(self, k: Builder, spec: Convolve) -> None:
+        self.k, self.spec = k, spec
+        self.ic, self.side = spec.panels.shape[2], spec.tile + 2
+        block, rows = k.arg("block_tiles"), spec.micro.rows
+        self.first = k.index % k.arg("tile_blocks") * block
+        self.count = (k.arg("tiles") - self.first).at_most(block)
+        self.row_tiles = (self.count + (rows - 1)) // rows
+        self.stride = spread_stride(self.ic)
+        self.position_stride = block * self.stride // (2 * _LINE) * (2 * _LINE) + _LINE
+        self.zeros = k.scratch
+        self.spread = self.zeros + self.stride
+        self.products = self.spread + self.position_stride * self.side**2
+        self.partial = self.products + block * (self.side**2 * spec.panels.width)
+
+    @contextlib.contextmanager
+    def _tiles(self) -> Iterator[tuple[Int, Int, Int, Int]]:
+        """A loop that gives each tile's index in the block, its image and its first output."""
+        k, tile = self.k, self.spec.tile
+        sizes = [(k.arg(f"out_{axis}") + (tile - 1)) // tile for axis in "wh"]
+        position, advance = positions_from(k, self.first, sizes)
+        with k.loop(self.count) as index:
+            column, row, image = (at.get() for at in position)
+            yield index, image, row * tile, column * tile
+            advance()
+
+    def _source_pixel(self, image: Int, y: Int, xs: Sequence[Int]) -> list[Ptr]:
+        """Coordinates count from the start of the padding, which reads as zeros."""
+        k = self.k
+        y, width = y - k.arg("pad_h"), k.arg("in_w")
+        row = k.array(SRC) + (image * k.arg("in_h") + y) * width * self.ic
+        width = k.select(y.within(k.arg("in_h")), width, k.integer(0))
+        cells = (x - k.arg("pad_w") for x in xs)
+        return [k.select(x.within(width), row + x * self.ic, self.zeros) for x in cells]
+
+    def transform_source(self) -> None:
+        k, side, matrix = self.k, self.side, transforms(self.spec.tile).source
+        with k.loop(self.stride, step=k.lanes) as at:
+            k.store(self.zeros + at, k.zero)
+        table, half = k.stack(side**2).words(), k.stack(side**2)
+        with self._tiles() as (index, image, y, x):
+            with k.loop(side) as row:
+                pixels = self._source_pixel(image, y + row, [x + n for n in range(side)])
+                for column, pixel in enumerate(pixels):
+                    k.store_word(table + (row * side + column), pixel)
+            with k.loop(self.ic, step=k.lanes) as channel:
+                lanes = k.first_lanes(self.ic - channel) if self.ic % k.lanes else None
+                for row in range(side):
+                    pixels = [k.load_pointer(table + (row * side + n)) + channel for n in range(side)]
+                    if T("WPS",1):
+                        for pixel in pixels[2:]:
+                            k.prefetch(pixel + self.spec.tile * self.ic, level=2)
+                    for column, vector in enumerate(_evaluate(matrix, [k.load(p, lanes) for p in pixels])):
+                        k.store(half + (column * side + row) * k.lanes, vector)
+                target = Var(self.spread + (index * self.stride + channel))
+                with k.loop(side) as column:
+                    mixed = [k.load(half + (column * side + row) * k.lanes) for row in range(side)]
+                    for row, vector in enumerate(_evaluate(matrix, mixed)):
+                        k.store(target.get() + self.position_stride * (row * side), vector)
+                    target.set(target.get() + self.position_stride)
+        # The micro-kernel takes whole tiles of rows, and stale scratch might hold subnormals.
+        with k.loop(side**2) as position:
+            start = self.spread + position * self.position_stride
+            stop = self.row_tiles * (self.spec.micro.rows * self.stride)
+            with k.loop(stop, self.count * self.stride, k.lanes) as at:
+                k.store(start + at, k.zero)
+
+    def multiply(self, channel: Index, width: int) -> None:
+        k, positions, rows = self.k, self.side**2, self.spec.micro.rows
+        panel = k.array(WEIGHTS) + (self.spec.panels.size + channel * (positions * self.ic))
+        with k.loop(positions) as position:
+
+            def rows_of(tile: Int, tap: Int) -> list[Ptr]:
+                corner = self.spread + (position * self.position_stride + tile * (rows * self.stride))
+                return [corner + row * self.stride for row in range(rows)]
+
+            def finish(tile: Int, sums: Sums) -> None:
+                corner = self.products + (tile * (rows * positions) + position) * width
+                for row, vectors in enumerate(sums):
+                    for n, vector in enumerate(vectors):
+                        k.store(corner + (row * positions * width + n * k.lanes), vector)
+
+            weights = panel + position * (self.ic * width)
+            vectors = width // k.lanes
+            self.spec.micro.sweep(k, vectors, weights, self.row_tiles, self.partial, rows_of, finish)
+
+    def transform_back(self, channel: Index, channels: int) -> None:
+        k, side, tile = self.k, self.side, self.spec.tile
+        matrix, width = transforms(tile).sums, round_up(channels, k.lanes)
+        half, oc = k.stack(tile * side), self.spec.panels.oc
+        with self._tiles() as (index, image, y, x), k.loop(width, step=k.lanes) as at:
+            lanes: Lanes = k.first_lanes(channels - at) if channels < width else None
+            products = self.products + (index * (side**2 * width) + at)
+            for column in range(side):
+                vectors = [k.load(products + (row * side + column) * width) for row in range(side)]
+                for row, vector in enumerate(_gather(matrix, vectors)):
+                    k.store(half + (row * side + column) * k.lanes, vector)
+
+            with k.loop((k.arg("out_h") - y).at_most(tile)) as row:
+                mixed = [k.load(half + (row * side + column) * k.lanes) for column in range(side)]
+                sums = [Var(vector) for vector in _gather(matrix, mixed)]
+                # A NaN or Inf in the tile spreads beyond the windows that hold it.
+                total = _combine([1.0] * tile, [vector.get() for vector in sums])
+                with k.when((total - total).is_nan().any(), rare=True):
+                    panel = k.array(WEIGHTS) + (channel * (9 * self.ic) + at)
+                    self._recompute(sums, panel, width, image, y + row, x)
+                pixel = ((image * k.arg("out_h") + y + row) * k.arg("out_w") + x) * oc
+                for n, vector in enumerate(sums):
+                    with k.when(x + n < k.arg("out_w")):
+                        if T("WPD",1): k.prefetch(k.array(DST) + (pixel + (n + tile) * oc + channel + at), level=2)
+                        self.spec.epilogue.store_channels(k, vector.get(), pixel + n * oc, channel + at, lanes)
+
+    def _recompute(self, sums: list[Var[Vec]], panel: Ptr, width: int, image: Int, y: Int, x: Int) -> None:
+        """One row of a tile's outputs, from the definition."""
+        k = self.k
+        for total in sums:
+            total.set(k.zero)
+        with k.loop(3) as ky, k.loop(3) as kx:
+            pixels = self._source_pixel(image, y + ky, [x + kx + n for n in range(len(sums))])
+            weights = panel + (ky * 3 + kx) * (self.ic * width)
+            subtotals = [Var(k.zero) for _ in sums]
+            with k.loop(self.ic) as i:
+                weight = k.load(weights + i * width)
+                for subtotal, pixel in zip(subtotals, pixels, strict=True):
+                    subtotal.set(k.broadcast(pixel + i).fma(weight, subtotal.get()))
+            for total, subtotal in zip(sums, subtotals, strict=True):
+                total.set(total.get() + subtotal.get())
