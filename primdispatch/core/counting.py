@@ -1,6 +1,7 @@
 """Integer arithmetic for cutting work into blocks."""
 
 CACHE_LINE = 64
+LINE_FLOATS = CACHE_LINE // 4
 
 
 def ceil_div(count: int, size: int) -> int:

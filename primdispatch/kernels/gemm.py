@@ -10,17 +10,19 @@ from typing import Protocol
 import attrs
 
 from primdispatch.core.cost import Work
-from primdispatch.core.counting import CACHE_LINE, ceil_div, even_block, round_up
+from primdispatch.core.counting import LINE_FLOATS, ceil_div, even_block, round_up
 from primdispatch.core.implementation import Conf, Runner, Target
 from primdispatch.core.problem import Extent, Problem
 from primdispatch.host.isa import Isa
-from primdispatch.jit.builder import Builder
+from primdispatch.jit.builder import Builder, Var
 from primdispatch.jit.pool import job_scratch_bytes
 from primdispatch.jit.values import Index, Int, Ptr
-from primdispatch.kernels.epilogue import WEIGHTS, Epilogue, convolution_runner
-from primdispatch.kernels.microkernel import MicroKernel, Sums, choose_rows, micro_kernel, T
+from primdispatch.kernels.epilogue import DST, WEIGHTS, Epilogue, convolution_runner
+from primdispatch.kernels.microkernel import MicroKernel, Stream, Sums, choose_rows, micro_kernel, T
 from primdispatch.kernels.panels import Panels
 from primdispatch.kernels.tasks import useful_threads
+
+_SHORT_DEPTH = 128  # up to here, writing the result takes about as long as computing it
 
 
 class Rows(Protocol):
@@ -62,13 +64,18 @@ class _Kernel:
 
         partial, tiles = k.scratch, (count + (rows - 1)) // rows
         rows_of = self.source.locate(k, partial + block * panels.width, group, first, count, rows)
+        streams = []
+        if panels.depth <= T("SD",_SHORT_DEPTH) and groups == 1:
+            pace = ceil_div(rows * panels.oc * self.micro.unroll, panels.count * panels.depth)
+            next_block = Var(k.array(DST) + (first + block) * panels.oc)
+            streams.append(Stream(next_block, pace, ceil_div(pace, LINE_FLOATS)))
         for channel, channels in panels.each(k, first_panel, first_panel + k.arg("block_panels")):
             weights = k.array(WEIGHTS) + (group * panels.padded_oc + channel) * panels.depth
             store = _Store(
                 k, self.epilogue, rows, first, count, groups * panels.oc, group * panels.oc + channel, channels
             )
             vectors = ceil_div(channels, k.lanes)
-            self.micro.sweep(k, vectors, weights, tiles, partial, rows_of, store.finish, store.prefetch)
+            self.micro.sweep(k, vectors, weights, tiles, partial, rows_of, store.finish, streams)
 
 
 @attrs.frozen
@@ -83,13 +90,6 @@ class _Store:
     pixel_stride: int
     channel: Int
     channels: int
-
-    def prefetch(self, tile: Int) -> None:
-        if not T("PFD",1): return
-        corner = self.k.array(2) + (self._offset(tile) + self.channel)
-        for row in range(self.rows):
-            for channel in range(0, self.channels, CACHE_LINE // 4):
-                self.k.prefetch(corner + (row * self.pixel_stride + channel), level=T("PFD",1))
 
     def finish(self, tile: Int, sums: Sums) -> None:
         k, left = self.k, self.count - tile * self.rows
@@ -162,7 +162,7 @@ def _blocks(
     pixel_bytes += 4 * int(source.scratch_floats(1024)) // 1024
     # Weights that stay in L2 need few rows to pay for them; others are fetched again for each block.
     resident = weights_bytes <= l2_bytes * T("RES",40) // 100
-    most_tiles = max(1, min(T("RT",8) if resident else T("NT",64), l2_bytes * T("AF",50) // 100 // (pixel_bytes * rows)))
+    most_tiles = max(1, min(T("RT",16) if resident else T("NT",64), l2_bytes * T("AF",50) // 100 // (pixel_bytes * rows)))
     weights_outermost = not resident and panels.size > pixels * p.in_channels * T("WO",100) // 100
     wanted = threads * T("TPT",4) if threads > 1 else 1
     pixel_blocks = ceil_div(tiles, most_tiles)
@@ -186,11 +186,10 @@ def _blocks(
 
 def gemm_conf(p: Problem, target: Target, isa: Isa, source: Rows, summary: str, cycles_per_run: float = 0) -> Conf:
     panels = Panels.of(p, isa)
-    if T("NV",0): panels = attrs.evolve(panels, vectors=T("NV",0))
-    most = next(rows for rows, vectors in isa.gemm_tiles if vectors == panels.vectors)
-    rows = choose_rows(most, panels.vectors, p.pixels)
+    if T("NV",0) and isa.lanes==T("L",16): panels = attrs.evolve(panels, vectors=T("NV",0))
+    rows = choose_rows(isa, panels.vectors, p.pixels)
     blocks = _blocks(p, source, panels, rows, p.pixels, target.threads, target.l2_bytes)
-    micro = micro_kernel(rows, panels.width, source.taps, source.run, blocks.pixels // rows, target.l1_bytes)
+    micro = micro_kernel(isa, rows, panels.vectors, source.taps, source.run, blocks.pixels // rows, target.l2_bytes)
     epilogue = Epilogue.of(p)
     vectors = round_up(p.pixels, rows) * p.groups * panels.padded_oc
     operations = panels.depth * max(1.1, 1.2 / panels.vectors + 0.3) + 2 * epilogue.operations + 4

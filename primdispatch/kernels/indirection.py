@@ -1,18 +1,18 @@
 """Rows found through a table of pointers, which each task builds for its own pixels."""
 
+import contextlib
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 import attrs
 
-from primdispatch.core.counting import CACHE_LINE, round_up
+from primdispatch.core.counting import LINE_FLOATS, round_up
 from primdispatch.core.problem import Problem, Triple
 from primdispatch.jit.builder import Builder, Var
-from primdispatch.jit.values import Index, Int, Ptr
+from primdispatch.jit.values import Flag, Index, Int, Ptr, Words
 from primdispatch.kernels.epilogue import SRC
 from primdispatch.kernels.tasks import positions_from
 
-_LINE = CACHE_LINE // 4
 _SHORT_RUN = 16  # below this many channels, changing pointers costs as much as the products
 
 
@@ -49,7 +49,7 @@ class Indirect:
 
     @property
     def _padded_run(self) -> int:
-        return round_up(self.run, _LINE)
+        return round_up(self.run, LINE_FLOATS)
 
     def scratch_floats(self, pixels: Index) -> Index:
         patch = self._padded_run if self.merged > 1 else 0
@@ -67,17 +67,22 @@ class Indirect:
         sizes = [k.arg(f"out_{axis}") for axis in "whd"]
         position, advance = positions_from(k, first, sizes)
 
-        with k.loop(tiles) as tile, k.loop(rows) as row:
-            entry = Var(table + (tile * (self.taps * rows) + row))
-
-            def append(pointer: Ptr) -> None:
-                k.store_word(entry.get(), pointer)
-                entry.set(entry.get() + rows)
-
-            self._pixel(k, [at.get() for at in position], group, zeros, patch, append)
-            # Rows past the end repeat the last pixel.
-            with k.when(tile * rows + row + 1 < count):
-                advance()
+        with k.loop(tiles) as tile:
+            entries = table + tile * (self.taps * rows)
+            x = position[0].get()
+            first_cell = x * self.strides[2] - k.arg("pad_w")
+            span = (rows - 1) * self.strides[2] + (self.kernel[2] - 1) * self.dilation[2] + 1
+            in_one_row = (x + rows <= sizes[0]) & ((tile + 1) * rows <= count)
+            for is_plain in k.either(in_one_row & (first_cell >= 0) & (first_cell + span <= k.arg("in_w"))):
+                if is_plain:
+                    self._plain_tile(k, position, group, zeros, entries, rows)
+                    position[0].set(x + (rows - 1))
+                    advance()
+                    continue
+                with k.loop(rows) as row:
+                    self._pixel(k, position, group, zeros, patch, entries + row, rows)
+                    with k.when(tile * rows + row + 1 < count):  # else the last pixel repeats
+                        advance()
 
         def rows_of(tile: Int, tap: Int) -> list[Ptr]:
             entries = table + (tile * self.taps + tap) * rows
@@ -85,37 +90,64 @@ class Indirect:
 
         return rows_of
 
+    @contextlib.contextmanager
+    def _kernel_rows(
+        self, k: Builder, position: list[Var[Int]], group: Int
+    ) -> Iterator[tuple[Int, Flag, Ptr, Int]]:
+        """A loop that gives each row of a pixel's window: its first tap, whether the source has
+        that row, where the row starts, and the window's first cell in it.
+        """
+        x, y, z, image = (at.get() for at in position)
+        z0, y0, x0 = (
+            at * stride - k.arg(f"pad_{axis}")
+            for at, stride, axis in zip((z, y, x), self.strides, "dhw", strict=True)
+        )
+        depth, height, width = (k.arg(f"in_{axis}") for axis in "dhw")
+        with k.loop(self.kernel[0]) as kz, k.loop(self.kernel[1]) as ky:
+            z, y = z0 + kz * self.dilation[0], y0 + ky * self.dilation[1]
+            first_pixel = ((image * depth + z) * height + y) * width
+            row = k.array(SRC) + (first_pixel * self.groups + group) * self.ic
+            tap = (kz * self.kernel[1] + ky) * (self.kernel[2] // self.merged)
+            yield tap, z.within(depth) & y.within(height), row, x0
+
+    def _plain_tile(
+        self, k: Builder, position: list[Var[Int]], group: Int, zeros: Ptr, entries: Words, rows: int
+    ) -> None:
+        """Most tiles lie in one row and away from its ends, so their pointers are evenly spaced."""
+        channels = self.groups * self.ic
+        with (
+            self._kernel_rows(k, position, group) as (tap, has_row, row, x0),
+            k.loop(self.kernel[2] // self.merged) as kx,
+        ):
+            pointer = k.select(has_row, row + (x0 + kx * self.dilation[2]) * channels, zeros)
+            step = k.select(has_row, k.integer(self.strides[2] * channels), k.integer(0))
+            for m in range(rows):
+                k.store_word(entries + ((tap + kx) * rows + m), pointer)
+                pointer += step
+
     def _pixel(
         self,
         k: Builder,
-        position: list[Int],
+        position: list[Var[Int]],
         group: Int,
         zeros: Ptr,
         patch: Var[Ptr],
-        append: Callable[[Ptr], None],
+        entries: Words,
+        rows: int,
     ) -> None:
-        depth, height, width = (k.arg(f"in_{axis}") for axis in "dhw")
-        z0, y0, x0 = (
-            at * stride - k.arg(f"pad_{axis}")
-            for at, stride, axis in zip(position[2::-1], self.strides, "dhw", strict=True)
-        )
-        channels = self.groups * self.ic
-        with k.loop(self.kernel[0]) as kz, k.loop(self.kernel[1]) as ky:
-            z, y = z0 + kz * self.dilation[0], y0 + ky * self.dilation[1]
-            has_row = z.within(depth) & y.within(height)
-            row_start = ((position[3] * depth + z) * height + y) * width
-            row = k.array(SRC) + (row_start * channels + group * self.ic)
+        channels, width = self.groups * self.ic, k.arg("in_w")
+        with self._kernel_rows(k, position, group) as (tap, has_row, row, x0):
             if self.merged == 1:
                 with k.loop(self.kernel[2]) as kx:
                     x = x0 + kx * self.dilation[2]
-                    append(k.select(has_row & x.within(width), row + x * channels, zeros))
-            else:
-                pointer = Var(k.select(has_row, row + x0 * channels, zeros))
-                with k.when(has_row & ((x0 < 0) | (x0 + self.merged > width)), rare=True):
-                    pointer.set(patch.get())
-                    patch.set(patch.get() + self._padded_run)
-                    with k.loop(self.run, step=k.lanes) as at:
-                        start = x0 * channels + at
-                        inside = k.lanes_from(0 - start) & k.first_lanes(width * channels - start)
-                        k.store(pointer.get() + at, k.load(row + start, inside))
-                append(pointer.get())
+                    cell = k.select(has_row & x.within(width), row + x * channels, zeros)
+                    k.store_word(entries + (tap + kx) * rows, cell)
+                return
+            k.store_word(entries + tap * rows, k.select(has_row, row + x0 * channels, zeros))
+            with k.when(has_row & ((x0 < 0) | (x0 + self.merged > width))):
+                k.store_word(entries + tap * rows, patch.get())
+                with k.loop(self.run, step=k.lanes) as at:
+                    start = x0 * channels + at
+                    inside = k.lanes_from(0 - start) & k.first_lanes(width * channels - start)
+                    k.store(patch.get() + at, k.load(row + start, inside))
+                patch.set(patch.get() + self._padded_run)

@@ -6,11 +6,13 @@ A row is `taps` runs of `run` contiguous values, wherever the caller says that t
 gives whole tiles, so it repeats a real row where it has too few. The destination is its business.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import attrs
 
-from primdispatch.core.counting import CACHE_LINE, ceil_div, even_block, round_up
+from primdispatch.core.counting import LINE_FLOATS, ceil_div, even_block, round_up
+from primdispatch.core.types import F32
+from primdispatch.host.isa import Isa
 from primdispatch.jit.builder import Builder, Var
 from primdispatch.jit.values import Index, Int, Ptr, Vec
 import os
@@ -18,8 +20,17 @@ T=lambda n,d:int(os.environ.get(n,d))
 
 Sums = list[list[Vec]]  # [row][vector]
 
-_UNROLL = T("UNROLL",4)
-_LINE = CACHE_LINE // 4
+_PRODUCTS_PER_TURN = 48  # of the unrolled loop; more only takes longer to compile
+_PREFETCH_FLOATS = 256  # from L2 into L1; worth 6% on Skylake, at any distance from 64 to 512
+
+
+@attrs.frozen
+class Stream:
+    """Memory that is needed later. Each turn of the inner loop fetches a little of it into L2."""
+
+    position: Var[Ptr]
+    pace: Index  # floats per turn
+    lines: int  # that cover the pace
 
 
 @attrs.frozen
@@ -33,7 +44,8 @@ class MicroKernel:
     taps: int
     run: int
     chunk: int  # reduction steps, at most
-    prefetches: int  # lines of the next chunk, in each unrolled step
+    unroll: int
+    prefetches: int  # lines of the next chunk, in each turn
 
     @property
     def taps_per_chunk(self) -> int:
@@ -42,11 +54,11 @@ class MicroKernel:
     @property
     def piece(self) -> int:
         """Of one run, in a chunk."""
-        return round_up(even_block(self.run, self.chunk), _UNROLL)
+        return round_up(even_block(self.run, self.chunk), self.unroll)
 
     @property
-    def chunks(self) -> int:
-        return ceil_div(self.taps, self.taps_per_chunk) * ceil_div(self.run, self.piece)
+    def is_chunked(self) -> bool:
+        return self.taps_per_chunk < self.taps or self.piece < self.run
 
     def sweep(
         self,
@@ -57,53 +69,45 @@ class MicroKernel:
         partial: Ptr,
         rows_of: Callable[[Int, Int], list[Ptr]],
         finish: Callable[[Int, Sums], None],
-        before_last: Callable[[Int], None] = lambda tile: None,
+        streams: Sequence[Stream] = (),
     ) -> None:
         """Call `finish(tile, sums)` for each tile, whose runs start at `rows_of(tile, tap)`.
 
-        `partial` has room for the sums of all tiles. `before_last` can prefetch the destination.
+        `partial` has room for the sums of all tiles.
         """
         width = vectors * k.lanes
-        # What follows a chunk in memory is the next chunk; fetch it evenly during this one.
-        pace = (k.integer(width * _UNROLL) + tiles - 1) // tiles
-        pace = pace.at_most(self.prefetches * _LINE)
+        pace = ((tiles + (width * self.unroll - 1)) // tiles).at_most(self.prefetches * LINE_FLOATS)
         with (
             k.loop(self.taps, step=self.taps_per_chunk) as tap,
             k.loop(self.run, step=self.piece) as start,
         ):
             tap_stop = (tap + self.taps_per_chunk).at_most(self.taps)
-            length: Index = self.run
-            if self.piece < self.run:
-                length = (self.run - start).at_most(self.piece)
+            length = (self.run - start).at_most(self.piece) if self.piece < self.run else self.run
             chunk = panel + (tap * self.run + start) * width
-            ahead = Var(chunk + (tap_stop - tap) * length * width)
-            is_first = (tap + start).equals(0)
-            is_last = tap_stop.equals(self.taps) & (start + length).equals(self.run)
+            # What follows a chunk in memory is the next chunk, or the next panel.
+            following = Var(chunk + (tap_stop - tap) * length * width)
+            streams = (Stream(following, pace, self.prefetches), *streams)
 
             with k.loop(tiles) as tile:
-                with k.when(is_last):
-                    before_last(tile)
                 totals = [[Var(k.zero) for _ in range(vectors)] for _ in range(self.rows)]
                 with k.loop(tap_stop, tap) as t:
                     rows = [row + start for row in rows_of(tile, t)]
                     weights = chunk + (t - tap) * (self.run * width)
-                    self._multiply(k, totals, rows, weights, length, ahead, pace)
-                if self.chunks == 1:
+                    self._multiply(k, totals, rows, weights, length, streams)
+                if not self.is_chunked:
                     finish(tile, _values(totals))
-                    continue_from = None
-                else:
-                    continue_from = partial + tile * (self.rows * width)
-                if continue_from is not None:
-                    flat = [total for row in totals for total in row]
-                    with k.when(~is_first):
+                    return
+                saved = partial + tile * (self.rows * width)
+                flat = [total for row in totals for total in row]
+                with k.when(tap + start > 0):
+                    for n, total in enumerate(flat):
+                        total.set(total.get() + k.load(saved + n * k.lanes))
+                for last in k.either(tap_stop.equals(self.taps) & (start + length).equals(self.run)):
+                    if last:
+                        finish(tile, _values(totals))
+                    else:
                         for n, total in enumerate(flat):
-                            total.set(total.get() + k.load(continue_from + n * k.lanes))
-                    for last in k.either(is_last):
-                        if last:
-                            finish(tile, _values(totals))
-                        else:
-                            for n, total in enumerate(flat):
-                                k.store(continue_from + n * k.lanes, total.get())
+                            k.store(saved + n * k.lanes, total.get())
 
     def _multiply(
         self,
@@ -112,8 +116,7 @@ class MicroKernel:
         rows: list[Ptr],
         weights: Ptr,
         length: Index,
-        ahead: Var[Ptr],
-        pace: Int,
+        streams: Sequence[Stream],
     ) -> None:
         width = len(totals[0]) * k.lanes
 
@@ -122,8 +125,9 @@ class MicroKernel:
             sources = [row + first for row in rows]
             for step in range(count):
                 w = [k.load(base + (step * width + n)) for n in range(0, width, k.lanes)]
-                if T("PFW",0):
-                    for n in range(0, width, _LINE): k.prefetch(base + (step * width + n + T("PFW",0)))
+                if k.lanes==16 or T("PFW",1):
+                  for at in range(round_up(step * width, LINE_FLOATS), (step + 1) * width, LINE_FLOATS):
+                    k.prefetch(base + (at + _PREFETCH_FLOATS))
                 for m, source in enumerate(sources):
                     x = k.broadcast(source + step)
                     sums[m] = [x.fma(weight, total) for weight, total in zip(w, sums[m], strict=True)]
@@ -131,13 +135,14 @@ class MicroKernel:
                 for total, new in zip(row, new_row, strict=True):
                     total.set(new)
 
-        unrolled = length // _UNROLL * _UNROLL
-        with k.loop(unrolled, step=_UNROLL) as first:
-            for line in range(self.prefetches):
-                k.prefetch(ahead.get() + line * _LINE, level=2)
-            ahead.set(ahead.get() + pace)
-            steps(first, _UNROLL)
-        if self.run % _UNROLL:
+        unrolled = length // self.unroll * self.unroll
+        with k.loop(unrolled, step=self.unroll) as first:
+            for stream in streams:
+                for line in range(stream.lines):
+                    k.prefetch(stream.position.get() + line * LINE_FLOATS, level=2)
+                stream.position.set(stream.position.get() + stream.pace)
+            steps(first, self.unroll)
+        if self.run % self.unroll:
             with k.loop(length, unrolled) as first:
                 steps(first, 1)
 
@@ -146,18 +151,22 @@ def _values(totals: list[list[Var[Vec]]]) -> Sums:
     return [[total.get() for total in row] for row in totals]
 
 
-def choose_rows(most: int, vectors: int, count: int) -> int:
+def choose_rows(isa: Isa, vectors: int, count: int) -> int:
     """The tile height that computes `count` rows soonest. Lower tiles load more per product."""
     if T("MR",0): return T("MR",0)
+    most = next(rows for rows, width in isa.gemm_tiles if width == vectors)
     heights = range(most, max(most - 3, 0), -1)
-    return min(heights, key=lambda rows: ceil_div(count, rows) * (rows + 0.4))
+    return min(heights, key=lambda rows: ceil_div(count, rows) * (rows + 1))
 
 
 def micro_kernel(
-    rows: int, width: int, taps: int, run: int, tiles: int, l1_bytes: int
+    isa: Isa, rows: int, vectors: int, taps: int, run: int, tiles: int, l2_bytes: int
 ) -> MicroKernel:
     """`tiles` share each chunk of the panel: the fewer they are, the faster it must be fetched."""
-    chunk = T("CHUNK", 65536) // (4 * width)
-    lines = ceil_div(width * _UNROLL, _LINE)
+    width = vectors * isa.lanes
+    chunk = min(l2_bytes // T("CH",8) // (4 * width), F32.longest_running_sum)
+    unroll = min(T("UNROLL",4), ceil_div(T("PPT",_PRODUCTS_PER_TURN), rows * vectors))
+    unroll = next((n for n in (unroll, unroll + 1, unroll - 1) if n and run % n == 0), unroll)
+    lines = ceil_div(width * unroll, LINE_FLOATS)
     prefetches = min(lines, 1 << (ceil_div(lines, tiles) - 1).bit_length())
-    return MicroKernel(rows, taps, run, chunk, min(prefetches, T("PFMAX",16)))
+    return MicroKernel(rows, taps, run, chunk, unroll, prefetches)

@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 
 import attrs
 
-from primdispatch.core.counting import CACHE_LINE, ceil_div, round_up
+from primdispatch.core.counting import LINE_FLOATS, ceil_div, round_up
 from primdispatch.core.problem import Triple
 from primdispatch.core.types import F32
 from primdispatch.host.isa import Isa
@@ -19,7 +19,6 @@ from primdispatch.kernels.microkernel import T
 from primdispatch.kernels.shuffles import deinterleave, interleave
 from primdispatch.kernels.tasks import unravel
 
-_LINE = CACHE_LINE // 4
 
 
 @attrs.frozen
@@ -69,7 +68,7 @@ class Convolve:
     @property
     def pitch(self) -> int:
         """An odd number of cache lines, so that rows spread over all cache sets."""
-        return (ceil_div(self.block_columns + self.halo, _LINE) | 1) * _LINE
+        return (ceil_div(self.block_columns + self.halo, LINE_FLOATS) | 1) * LINE_FLOATS
 
     def plane_rows(self, rows: Index) -> Index:
         span = (self.kernel[1] - 1) * self.dilation[1] + 1

@@ -116,12 +116,11 @@ class _Executor:
 
 def generated_conf(p: Problem, target: Target, isa: Isa, tile: int) -> Conf:
     panels = Panels.of(p, isa)
-    if T("NV",0): panels = attrs.evolve(panels, vectors=T("NV",0))
+    if T("NV",0) and isa.lanes==T("L",16): panels = attrs.evolve(panels, vectors=T("NV",0))
     packing, count = _Packing(panels, tile), _tile_count(p.extent, tile)
-    most = next(rows for rows, vectors in isa.gemm_tiles if vectors == panels.vectors)
-    rows = choose_rows(most, panels.vectors, count)
+    rows = choose_rows(isa, panels.vectors, count)
     blocks = _blocks(packing, rows, count, target.threads, target.l2_bytes)
-    micro = micro_kernel(rows, panels.width, 1, p.ic, blocks.tiles // rows, target.l1_bytes)
+    micro = micro_kernel(isa, rows, panels.vectors, 1, p.ic, blocks.tiles // rows, target.l2_bytes)
     epilogue, positions = Epilogue.of(p), (tile + 2) ** 2
     products = p.ic * panels.padded_oc * max(1.15, 1.2 / panels.vectors + 0.3)
     transforms = 14 * round_up(p.ic, isa.lanes) * blocks.panel_blocks + 16 * panels.padded_oc

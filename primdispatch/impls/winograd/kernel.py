@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 import attrs
 import numpy as np
 
-from primdispatch.core.counting import CACHE_LINE, round_up
+from primdispatch.core.counting import LINE_FLOATS, round_up
 from primdispatch.desc.dtypes import Array
 from primdispatch.host.isa import Isa
 from primdispatch.impls.winograd.transforms import transforms
@@ -19,12 +19,11 @@ from primdispatch.kernels.microkernel import MicroKernel, Sums, T
 from primdispatch.kernels.panels import Panels
 from primdispatch.kernels.tasks import positions_from
 
-_LINE = CACHE_LINE // 4
 
 
 def spread_stride(ic: int) -> int:
     """Between the tiles of one position. Strides of whole pages would share one cache set."""
-    return round_up(ic, _LINE) + _LINE * (ic % 256 == 0)
+    return round_up(ic, LINE_FLOATS) + LINE_FLOATS * (ic % 256 == 0)
 
 
 def _combine(coefficients: Sequence[float], vectors: Sequence[Vec]) -> Vec:
@@ -112,7 +111,7 @@ class _Task:
         self.count = (k.arg("tiles") - self.first).at_most(block)
         self.row_tiles = (self.count + (rows - 1)) // rows
         self.stride = spread_stride(self.ic)
-        self.position_stride = block * self.stride // (2 * _LINE) * (2 * _LINE) + _LINE
+        self.position_stride = block * self.stride // (2 * LINE_FLOATS) * (2 * LINE_FLOATS) + LINE_FLOATS
         self.zeros = k.scratch
         self.spread = self.zeros + self.stride
         self.products = self.spread + self.position_stride * self.side**2
