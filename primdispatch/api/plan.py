@@ -10,7 +10,6 @@ from primdispatch.api.call import Call
 from primdispatch.api.describe import Options, Source, describe
 from primdispatch.api.inputs import as_array, as_tensor, expect, is_tensor
 from primdispatch.api.operands import operand_arrays
-from primdispatch.arrays import buffers
 from primdispatch.desc import checks
 from primdispatch.desc.dtypes import NUMPY_DTYPES, Array
 from primdispatch.desc.memory import Packing
@@ -54,7 +53,7 @@ class Plan:
         self._run = verbose.timed(execution.run, self.explain())
 
         # The usual call needs no views and no wrapper: generated code takes the addresses.
-        self._direct = execution.direct if verbose.level() < 2 and not self._call.binaries else None
+        self._shortcut = execution.shortcut(packed, self._bias) if verbose.level() < 2 else None
         self._usual_src = tuple(source)
         out_strides = self._call.dense_strides(self.out_shape, self.out_dtype)
         self._usual_out = (self.out_shape, self.out_dtype, out_strides)
@@ -84,9 +83,8 @@ class Plan:
 
     def __call__(self, src: Any, out: Any = None, operands: Any = ()) -> Any:
         """Convolve `src`, which has the planned shape and type, and any strides."""
-        call = self._call
         if (
-            self._direct
+            self._shortcut
             and type(src) is type(out) is np.ndarray
             and (src.shape, src.dtype, src.strides) == self._usual_src
             and (out.shape, out.dtype, out.strides) == self._usual_out
@@ -95,11 +93,10 @@ class Plan:
             and out.flags.writeable
             and not np.may_share_memory(src, out)
         ):
-            scratch = buffers.borrow(call.execution.scratch_bytes)
-            self._direct(src, self._packed, self._bias, out, (), scratch)
-            buffers.give_back(scratch)
+            self._shortcut(src, out)
             return out
 
+        call = self._call
         source = as_array("src", src)
         expect("src", source, call.source.shape, call.source.dtype)
         views = call.operand_views(operand_arrays(operands, call.binaries, as_operand))

@@ -4,7 +4,7 @@ Any other layout, stride, type and padding mode is copied in and out, one band a
 """
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
@@ -26,6 +26,8 @@ from primdispatch.dispatch.bands import (
 from primdispatch.errors import InvalidArguments
 from primdispatch.host.cpu import core_budget
 from primdispatch.host.isa import Isa
+from primdispatch.kernels.reorder import generated_copy
+from primdispatch.kernels.runner import GeneratedRunner
 
 _RUNNERS_KEPT = 16  # a problem's bands come in a few shapes: first, middle and last
 
@@ -56,8 +58,6 @@ class Execution:
         self._build = functools.lru_cache(_RUNNERS_KEPT)(conf.executor.build)
         self._copy: Copy = numpy_copy
         if isa:
-            from primdispatch.kernels.reorder import generated_copy
-
             self._copy = functools.partial(generated_copy, isa, self._threads)
 
         # Building now makes a plan pay for compiling, not its first call.
@@ -71,10 +71,14 @@ class Execution:
             runner = self._build(p if is_whole else first_band, threads)
             self._whole = runner if is_whole else None
 
-    @property
-    def direct(self) -> Runner | None:
-        """A runner that reads only the addresses of dense arrays, if there is one."""
-        return self._whole if self.isa else None
+    def shortcut(self, packed: Array, bias: Array | None) -> Callable[[Array, Array], None] | None:
+        """Where there is one, a function of (src, dst) that checks nothing and copies nothing.
+
+        The arrays must be dense as their descriptors say, and must not overlap.
+        """
+        if isinstance(self._whole, GeneratedRunner) and not self._sources:
+            return self._whole.bound(packed, bias)
+        return None
 
     def pack(self, weights: Array, buffer: Array | None = None) -> Array:
         """Pack (g, oc, ic, kd, kh, kw) weights, into the bytes of `buffer` if there is one."""

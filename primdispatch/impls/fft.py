@@ -20,8 +20,8 @@ from primdispatch.arrays.windows import padded
 from primdispatch.core.cost import Work
 from primdispatch.core.counting import ceil_div
 from primdispatch.core.implementation import Algorithm, Conf, Target
-from primdispatch.core.problem import Extent, Layout, Problem, Triple
-from primdispatch.core.reason import Reason, Refusal, heuristic, unsupported
+from primdispatch.core.problem import Extent, Problem, Triple
+from primdispatch.core.reason import Reason, Refusal, unsupported
 from primdispatch.desc.dtypes import NUMPY_DTYPES, Array
 from primdispatch.host.cpu import core_budget
 

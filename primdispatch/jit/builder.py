@@ -15,8 +15,8 @@ V = TypeVar("V", bound=Value)
 
 ENTRY = "task"
 # `args` holds 64-bit words: the pool's own, the address of the named integers, then NumPy arrays.
-NAMED_WORD = 6
-FIRST_ARRAY_WORD = 8
+NAMED_WORD = 7
+FIRST_ARRAY_WORD = 9
 
 # Which lanes of a vector are read or written: all of them, the first few, or those of a mask.
 Lanes = int | Mask | None

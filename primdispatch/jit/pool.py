@@ -8,20 +8,20 @@ from typing import Any
 
 import numpy as np
 
-from primdispatch.arrays.buffers import address
+from primdispatch.arrays.buffers import address, borrow, give_back
 from primdispatch.core.counting import CACHE_LINE, round_up
 from primdispatch.desc.attr import MAX_THREADS
 from primdispatch.desc.dtypes import Array
 from primdispatch.host.isa import host_isas
 from primdispatch.host.lru import fork_safe_lock
 from primdispatch.jit import pool_code as code
-from primdispatch.jit.builder import FIRST_ARRAY_WORD
 from primdispatch.jit.cache import Spec, kernel_for
 
 # Python sees Ctrl-C only between launches, so each takes about a tenth of a second at most.
 _FLOPS_PER_LAUNCH_AND_THREAD = 4e9
 _MAX_TASKS_PER_LAUNCH = (1 << code.TASK_BITS) - 1
 _NO_SCRATCH = np.empty(0, np.uint8)
+_THREE_WORDS = struct.Struct("3Q").pack
 
 
 def _python_api(name: str, returns: Any, *takes: Any) -> Any:
@@ -46,25 +46,30 @@ class _Pool:
     """Threads without Python state. They start when first needed, and cost nothing when idle."""
 
     def __init__(self) -> None:
-        self.threads = 1
-        self.address = 0
+        raw = _immortal(np.zeros(2 * code.FIRST_SLOT + MAX_THREADS * code.SLOT_WORDS, np.uint64))
+        self._words: Array = raw[-address(raw) % (2 * CACHE_LINE) // 8 :]
+        self.address = address(self._words)
+        self.threads = 0  # with the caller; 0 until the first job
         self.launch: Callable[[bytes], None]
-        self._words: Array
 
     def grow(self, threads: int) -> None:
         isa = host_isas()[-1]
         # Compiling takes other locks, so it comes before this one.
-        launch, worker = kernel_for(code.Launch(isa)), kernel_for(code.Worker(isa))
+        launch = kernel_for(code.Launch(isa))
+        worker = kernel_for(code.Worker(isa)) if threads > 1 else launch
         with _lock:
-            if not self.address:
+            if not self.threads:
                 self.launch = ctypes.CFUNCTYPE(None, ctypes.c_char_p)(_immortal(launch).address)
-                self._allocate()
+                self._prepare()
             while self.threads < threads:
                 self._start_worker(_immortal(worker).address)
 
-    def _allocate(self) -> None:
-        raw = _immortal(np.zeros(2 * code.FIRST_SLOT + MAX_THREADS * code.SLOT_WORDS, np.uint64))
-        self._words = raw[-address(raw) % (2 * CACHE_LINE) // 8 :]
+    def forget(self) -> None:
+        """The child of a `fork` has none of the workers, nor the callers that were using them."""
+        self._words[: code.FIRST_SLOT + self.threads * code.SLOT_WORDS] = 0
+        self.threads = 0
+
+    def _prepare(self) -> None:
         self._words[code.HELD_LOCK] = _held_lock()
         for word, name in (
             (code.ACQUIRE, "PyThread_acquire_lock"),
@@ -72,7 +77,7 @@ class _Pool:
             (code.ACQUIRE_TIMED, "PyThread_acquire_lock_timed"),
         ):
             self._words[word] = ctypes.cast(_python_api(name, None), ctypes.c_void_p).value
-        self.address = address(self._words)
+        self.threads = 1
 
     def _start_worker(self, function: int) -> None:
         slot = self._words[code.FIRST_SLOT + self.threads * code.SLOT_WORDS :]
@@ -82,10 +87,6 @@ class _Pool:
         if start(function, address(slot)) == -1:
             raise RuntimeError(f"cannot start thread {self.threads + 1}; pass a lower `threads`")
         self.threads += 1
-
-    def forget(self) -> None:
-        """The child of a `fork` has none of the workers."""
-        self.threads, self.address = 1, 0
 
 
 _lock = fork_safe_lock()
@@ -105,7 +106,7 @@ def job_scratch_bytes(task_bytes: int, tasks: int, threads: int) -> int:
 
 
 class Job:
-    """A kernel with its integer arguments. Calling it runs every task on the given arrays."""
+    """A kernel with its integer arguments, to be run on arrays."""
 
     def __init__(
         self,
@@ -114,26 +115,47 @@ class Job:
         *,
         tasks: int,
         threads: int,
-        arrays: int,
         task_bytes: int = 0,
         flops: float = 0,
+        reversible: bool = False,
     ) -> None:
         self._kernel = kernel_for(spec)
         self._named = np.array([values[name] for name in self._kernel.names], np.int64)
         self._threads = threads = max(1, min(threads, tasks))
-        self._pack = struct.Struct(f"{FIRST_ARRAY_WORD + arrays}Q").pack
         fitting = int(tasks * threads * _FLOPS_PER_LAUNCH_AND_THREAD / max(flops, 1))
         step = min(max(1, fitting // threads) * threads, _MAX_TASKS_PER_LAUNCH)
-        shared = (threads, round_up(task_bytes, CACHE_LINE) // 4, address(self._named))
-        self._launches = [
-            (self._kernel.address, first, min(step, tasks - first), *shared)
+        code_words = (_pool.address, self._kernel.address)
+        rest = (threads, round_up(task_bytes, CACHE_LINE) // 4, reversible, address(self._named))
+        self._heads = [
+            _words(*code_words, first, min(step, tasks - first), *rest)
             for first in range(0, tasks, step)
         ]
-        if _pool.threads < threads or not _pool.address:
+        if _pool.threads < threads:
             _pool.grow(threads)
 
-    def __call__(self, *arrays: Array | None, scratch: Array = _NO_SCRATCH) -> None:
-        if _pool.threads < self._threads or not _pool.address:
+    def __call__(self, *arrays: Array | None, scratch: Array | None = None) -> None:
+        self._launch(_words(id(scratch if scratch is not None else _NO_SCRATCH), *map(id, arrays)))
+
+    def bound(self, scratch_bytes: int, *others: Array | None) -> Callable[[Array, Array], None]:
+        """The quickest way to run it again and again, with only the first two arrays changing."""
+        tail, launch = _words(*map(id, others)), self._launch
+
+        def run(first: Array, second: Array, _alive: object = others) -> None:
+            if scratch_bytes:
+                scratch = borrow(scratch_bytes)
+                launch(_THREE_WORDS(id(scratch), id(first), id(second)) + tail)
+                give_back(scratch)
+            else:
+                launch(_THREE_WORDS(id(_NO_SCRATCH), id(first), id(second)) + tail)
+
+        return run
+
+    def _launch(self, arrays: bytes) -> None:
+        if _pool.threads < self._threads:
             _pool.grow(self._threads)
-        for launch in self._launches:
-            _pool.launch(self._pack(_pool.address, *launch, id(scratch), *map(id, arrays)))
+        for head in self._heads:
+            _pool.launch(head + arrays)
+
+
+def _words(*values: int) -> bytes:
+    return struct.pack(f"{len(values)}Q", *values)

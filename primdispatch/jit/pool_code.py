@@ -3,6 +3,9 @@
 Each thread has a slot with a run of tasks. It takes its own from the front, so that repeated calls
 find their data in the same core's cache, and then steals from the back of the others'. The caller
 is thread 0. It waits for tasks, not for workers, so a worker that wakes late delays nobody.
+
+A reversible job takes each run in the direction opposite to the job before it. It so starts on the
+rows that the previous layer wrote last, which are still in that core's cache.
 """
 
 import attrs
@@ -12,10 +15,10 @@ from primdispatch.jit.builder import Builder, Var
 from primdispatch.jit.values import Int, Words
 
 # Words of a job. The kernel's own follow; see `builder`.
-POOL, FUNCTION, FIRST, COUNT, THREADS, SCRATCH_FLOATS, _, SCRATCH = range(8)
+POOL, FUNCTION, FIRST, COUNT, THREADS, SCRATCH_FLOATS, REVERSIBLE, _, SCRATCH = range(9)
 
 # Words of the pool. Those that different threads write lie a cache line apart.
-BUSY, JOB, ACQUIRE, RELEASE, ACQUIRE_TIMED, HELD_LOCK = range(6)
+BUSY, JOB, BACKWARDS, ACQUIRE, RELEASE, ACQUIRE_TIMED, HELD_LOCK = range(7)
 UNFINISHED = 16
 FIRST_SLOT, SLOT_WORDS = 32, 16
 
@@ -35,6 +38,10 @@ def _unpack(run: Int) -> tuple[Int, Int, Int]:
     return run >> 2 * TASK_BITS, (run >> TASK_BITS) % (1 << TASK_BITS), run % (1 << TASK_BITS)
 
 
+def _first_task(count: Int, thread: Int, threads: Int) -> Int:
+    return (count * thread + threads - 1) // threads
+
+
 def _run_task(k: Builder, job: Words, task: Int, thread: Int) -> None:
     scratch = k.data_of(job + SCRATCH) + thread * k.load_int(job + SCRATCH_FLOATS)
     k.call(k.load_pointer(job + FUNCTION), job, k.load_int(job + FIRST) + task, scratch)
@@ -52,7 +59,10 @@ def _drain(k: Builder, pool: Words, me: Int, threads: Int) -> None:
             k.leave_if((following >= end) | (me >= invited))
             with k.when(k.compare_and_swap(word, run, k.select(own, run + (1 << TASK_BITS), run - 1))):
                 job = k.load_pointer(pool + JOB).words()
-                _run_task(k, job, k.select(own, following, end - 1), me)
+                task = k.select(own, following, end - 1)
+                mirrored = _first_task(k.load_int(job + COUNT), victim, invited)
+                mirrored += _first_task(k.load_int(job + COUNT), victim + 1, invited) - 1 - task
+                _run_task(k, job, k.select(k.load_int(pool + BACKWARDS) > 0, mirrored, task), me)
                 done.set(done.get() + 1)
     with k.when(done.get() > 0):
         k.atomic("sub", pool + UNFINISHED, done.get())
@@ -83,10 +93,12 @@ class Launch:
 
     def _share(self, k: Builder, pool: Words, count: Int, threads: Int) -> None:
         k.store_word(pool + JOB, k.args)
+        backwards = k.load_int(k.args + REVERSIBLE) * (1 - k.load_int(pool + BACKWARDS))
+        k.store_word(pool + BACKWARDS, backwards)
         k.store_word(pool + UNFINISHED, count)
         with k.loop(threads) as thread:
             slot = _slot(pool, thread)
-            start, end = ((count * n + threads - 1) // threads for n in (thread, thread + 1))
+            start, end = (_first_task(count, n, threads) for n in (thread, thread + 1))
             k.atomic("xchg", slot + RUN, (threads << 2 * TASK_BITS) + (start << TASK_BITS) + end)
             with k.when(k.atomic_load(slot + ASLEEP) > 0), k.when(k.atomic("xchg", slot + ASLEEP, 0) > 0):
                 k.call(k.load_pointer(pool + RELEASE), k.load_pointer(slot + LOCK))

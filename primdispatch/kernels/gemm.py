@@ -3,6 +3,7 @@
 A task computes a block of pixels by a block of panels. Algorithms differ in how they find rows.
 """
 
+import functools
 import math
 from collections.abc import Callable
 from typing import Protocol
@@ -10,16 +11,16 @@ from typing import Protocol
 import attrs
 
 from primdispatch.core.cost import Work
-from primdispatch.core.counting import LINE_FLOATS, ceil_div, even_block, round_up
-from primdispatch.core.implementation import Conf, Runner, Target
+from primdispatch.core.counting import LINE_FLOATS, ceil_div, round_up
+from primdispatch.core.implementation import Conf, Target
 from primdispatch.core.problem import Extent, Problem
 from primdispatch.host.isa import Isa
 from primdispatch.jit.builder import Builder, Var
-from primdispatch.jit.pool import job_scratch_bytes
-from primdispatch.jit.values import Index, Int, Ptr
-from primdispatch.kernels.epilogue import DST, WEIGHTS, Epilogue, convolution_runner
-from primdispatch.kernels.microkernel import MicroKernel, Stream, Sums, choose_rows, micro_kernel, T
+from primdispatch.jit.values import Index, Int, Ptr, Vec
+from primdispatch.kernels.epilogue import DST, WEIGHTS, Epilogue
+from primdispatch.kernels.microkernel import MicroKernel, Stream, Sums, choose_rows, micro_kernel
 from primdispatch.kernels.panels import Panels
+from primdispatch.kernels.runner import GeneratedExecutor, Tasks
 from primdispatch.kernels.tasks import useful_threads
 
 _SHORT_DEPTH = 128  # up to here, writing the result takes about as long as computing it
@@ -34,7 +35,13 @@ class Rows(Protocol):
     @property
     def run(self) -> int: ...
 
-    def scratch_floats(self, pixels: Index) -> Index: ...
+    @property
+    def pixel_floats(self) -> int:
+        """Scratch for each pixel."""
+
+    @property
+    def task_floats(self) -> int:
+        """Scratch besides.""" 
 
     def locate(
         self, k: Builder, scratch: Ptr, group: Int, first: Int, count: Int, rows: int
@@ -65,7 +72,7 @@ class _Kernel:
         partial, tiles = k.scratch, (count + (rows - 1)) // rows
         rows_of = self.source.locate(k, partial + block * panels.width, group, first, count, rows)
         streams = []
-        if panels.depth <= T("SD",_SHORT_DEPTH) and groups == 1:
+        if panels.depth <= _SHORT_DEPTH and groups == 1:
             pace = ceil_div(rows * panels.oc * self.micro.unroll, panels.count * panels.depth)
             next_block = Var(k.array(DST) + (first + block) * panels.oc)
             streams.append(Stream(next_block, pace, ceil_div(pace, LINE_FLOATS)))
@@ -95,7 +102,7 @@ class _Store:
         k, left = self.k, self.count - tile * self.rows
         offset, width = self._offset(tile), len(sums[0]) * k.lanes
 
-        def store_row(row: Index, vectors: list) -> None:
+        def store_row(row: Index, vectors: list[Vec]) -> None:
             for n, vector in zip(range(0, width, k.lanes), vectors, strict=True):
                 pixel = offset + row * self.pixel_stride
                 self.epilogue.store_channels(k, vector, pixel, self.channel + n, self.channels - n)
@@ -115,92 +122,57 @@ class _Store:
         return (self.first + tile * self.rows) * self.pixel_stride
 
 
-@attrs.frozen
-class _Blocks:
-    pixels: int
-    pixel_blocks: int
-    panels: int
-    panel_blocks: int
-    tasks: int
-    weights_outermost: bool
-    task_bytes: int
-
-
-@attrs.frozen
-class _Executor:
-    kernel: _Kernel
-    l2_bytes: int
-
-    def blocks(self, p: Problem, pixels: int, threads: int) -> _Blocks:
-        return _blocks(p, self.kernel.source, self.kernel.panels, self.kernel.micro.rows, pixels, threads, self.l2_bytes)
-
-    def scratch_bytes(self, p: Problem, extent: Extent, threads: int) -> int:
-        blocks = self.blocks(p, math.prod(extent), threads)
-        return job_scratch_bytes(blocks.task_bytes, blocks.tasks, threads)
-
-    def build(self, p: Problem, threads: int) -> Runner:
-        blocks = self.blocks(p, p.pixels, threads)
-        columns = p.groups * blocks.panel_blocks
-        values = {
-            "block_pixels": blocks.pixels,
-            "pixel_blocks": blocks.pixel_blocks,
-            "block_panels": blocks.panels,
-            "panel_blocks": blocks.panel_blocks,
-            "column_blocks": columns,
-            "pixel_period": 1 if blocks.weights_outermost else columns,
-            "column_period": blocks.pixel_blocks if blocks.weights_outermost else 1,
-        }
-        return convolution_runner(self.kernel, p, values, blocks.tasks, blocks.task_bytes, threads)
-
-
-def _blocks(
-    p: Problem, source: Rows, panels: Panels, rows: int, pixels: int, threads: int, l2_bytes: int
-) -> _Blocks:
+def _cut(
+    p: Problem, source: Rows, panels: Panels, rows: int, l2_bytes: int, extent: Extent, threads: int
+) -> Tasks:
+    pixels = math.prod(extent)
     tiles = max(1, ceil_div(pixels, rows))
-    weights_bytes = 4 * panels.size // p.groups
-    pixel_bytes = 4 * (p.ic * min(p.taps, math.prod(p.strides)) + panels.width)
-    pixel_bytes += 4 * int(source.scratch_floats(1024)) // 1024
-    # Weights that stay in L2 need few rows to pay for them; others are fetched again for each block.
-    resident = weights_bytes <= l2_bytes * T("RES",40) // 100
-    most_tiles = max(1, min(T("RT",16) if resident else T("NT",64), l2_bytes * T("AF",50) // 100 // (pixel_bytes * rows)))
-    weights_outermost = not resident and panels.size > pixels * p.in_channels * T("WO",100) // 100
-    wanted = threads * T("TPT",4) if threads > 1 else 1
-    pixel_blocks = ceil_div(tiles, most_tiles)
-    if not weights_outermost and threads > 1:
+    pixel_floats = p.ic * min(p.taps, math.prod(p.strides)) + panels.width + source.pixel_floats
+    # Weights that stay in L2 need few rows to pay for them; others are fetched for each block.
+    resident = 4 * panels.size // p.groups <= 0.4 * l2_bytes
+    fitting = l2_bytes // 2 // (4 * pixel_floats * rows)
+    pixel_blocks = ceil_div(tiles, max(1, min(16 if resident else 64, fitting)))
+    # Threads take runs of tasks, so they split the outer operand and each read all of the inner.
+    weights_outermost = not resident and panels.size > pixels * p.in_channels
+    if not weights_outermost:
         pixel_blocks = min(tiles, round_up(pixel_blocks, threads))
     block_tiles = ceil_div(tiles, pixel_blocks)
-    pixel_blocks = ceil_div(tiles, block_tiles)
+    pixel_blocks, block = ceil_div(tiles, block_tiles), block_tiles * rows
+    wanted = 4 * threads if threads > 1 and (weights_outermost or pixel_blocks < threads) else 1
     block_panels = max(1, panels.count // ceil_div(wanted, pixel_blocks * p.groups))
     panel_blocks = ceil_div(panels.count, block_panels)
-    block = block_tiles * rows
-    return _Blocks(
-        block,
-        pixel_blocks,
-        block_panels,
-        panel_blocks,
-        pixel_blocks * panel_blocks * p.groups,
-        weights_outermost,
-        4 * (block * panels.width + int(source.scratch_floats(block))),
-    )
+    columns = p.groups * panel_blocks
+    values = {
+        "block_pixels": block,
+        "pixel_blocks": pixel_blocks,
+        "block_panels": block_panels,
+        "panel_blocks": panel_blocks,
+        "column_blocks": columns,
+        "pixel_period": 1 if weights_outermost else columns,
+        "column_period": pixel_blocks if weights_outermost else 1,
+    }
+    scratch = block * (panels.width + source.pixel_floats) + source.task_floats
+    return Tasks(pixel_blocks * columns, 4 * scratch, values)
 
 
-def gemm_conf(p: Problem, target: Target, isa: Isa, source: Rows, summary: str, cycles_per_run: float = 0) -> Conf:
-    panels = Panels.of(p, isa)
-    if T("NV",0) and isa.lanes==T("L",16): panels = attrs.evolve(panels, vectors=T("NV",0))
+def gemm_conf(p: Problem, target: Target, isa: Isa, source: Rows, summary: str) -> Conf:
+    panels, epilogue = Panels.of(p, isa), Epilogue.of(p)
     rows = choose_rows(isa, panels.vectors, p.pixels)
-    blocks = _blocks(p, source, panels, rows, p.pixels, target.threads, target.l2_bytes)
-    micro = micro_kernel(isa, rows, panels.vectors, source.taps, source.run, blocks.pixels // rows, target.l2_bytes)
-    epilogue = Epilogue.of(p)
-    vectors = round_up(p.pixels, rows) * p.groups * panels.padded_oc
-    operations = panels.depth * max(1.1, 1.2 / panels.vectors + 0.3) + 2 * epilogue.operations + 4
+    cut = functools.partial(_cut, p, source, panels, rows, target.l2_bytes)
+    tasks = cut(p.extent, target.threads)
+    tiles = tasks.values["block_pixels"] // rows
+    micro = micro_kernel(isa, rows, panels.vectors, source.taps, source.run, tiles, target.l2_bytes)
+    pixels = round_up(p.pixels, rows) * p.groups
+    per_result = panels.depth * micro.time_per_product(panels.vectors) + 2 * epilogue.operations + 4
+    per_pixel = source.taps * isa.lanes * (3 * panels.count + 8 * bool(source.pixel_floats))
     return Conf(
         summary=f"{summary}, tiles of {rows}x{min(panels.width, panels.padded_oc)}",
-        executor=_Executor(_Kernel(source, panels, micro, epilogue), target.l2_bytes),
+        executor=GeneratedExecutor(_Kernel(source, panels, micro, epilogue), cut),
         packing=panels,
         packing_work=panels.packing_work(target.threads),
         work=Work(
-            flops=2 * vectors * operations + p.pixels * p.groups * source.taps * cycles_per_run * 4 * isa.lanes,
-            bytes=1.0 * (p.src_elements + p.dst_elements + panels.size),
-            threads=useful_threads(blocks.tasks, target.threads),
+            flops=2 * pixels * (panels.padded_oc * per_result + per_pixel),
+            bytes=p.src_elements + p.dst_elements + panels.size,
+            threads=useful_threads(tasks.count, target.threads),
         ),
     )

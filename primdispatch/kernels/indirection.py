@@ -9,7 +9,7 @@ import attrs
 from primdispatch.core.counting import LINE_FLOATS, round_up
 from primdispatch.core.problem import Problem, Triple
 from primdispatch.jit.builder import Builder, Var
-from primdispatch.jit.values import Flag, Index, Int, Ptr, Words
+from primdispatch.jit.values import Flag, Int, Ptr, Words
 from primdispatch.kernels.epilogue import SRC
 from primdispatch.kernels.tasks import positions_from
 
@@ -48,18 +48,19 @@ class Indirect:
         return self.ic * self.merged
 
     @property
-    def _padded_run(self) -> int:
+    def task_floats(self) -> int:
+        """A run of zeros, which is also the size of a patch."""
         return round_up(self.run, LINE_FLOATS)
 
-    def scratch_floats(self, pixels: Index) -> Index:
-        patch = self._padded_run if self.merged > 1 else 0
-        return self._padded_run + pixels * self.taps * (2 + patch)
+    @property
+    def pixel_floats(self) -> int:
+        return self.taps * (2 + self.task_floats * (self.merged > 1))
 
     def locate(
         self, k: Builder, scratch: Ptr, group: Int, first: Int, count: Int, rows: int
     ) -> Callable[[Int, Int], list[Ptr]]:
-        zeros, table = scratch, (scratch + self._padded_run).words()
-        with k.loop(self._padded_run, step=k.lanes) as at:
+        zeros, table = scratch, (scratch + self.task_floats).words()
+        with k.loop(self.task_floats, step=k.lanes) as at:
             k.store(zeros + at, k.zero)
         tiles = (count + (rows - 1)) // rows
         patch = Var((table + tiles * (rows * self.taps)).floats())
@@ -150,4 +151,4 @@ class Indirect:
                     start = x0 * channels + at
                     inside = k.lanes_from(0 - start) & k.first_lanes(width * channels - start)
                     k.store(patch.get() + at, k.load(row + start, inside))
-                patch.set(patch.get() + self._padded_run)
+                patch.set(patch.get() + self.task_floats)

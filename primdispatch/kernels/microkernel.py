@@ -6,6 +6,7 @@ A row is `taps` runs of `run` contiguous values, wherever the caller says that t
 gives whole tiles, so it repeats a real row where it has too few. The destination is its business.
 """
 
+import os
 from collections.abc import Callable, Sequence
 
 import attrs
@@ -15,7 +16,7 @@ from primdispatch.core.types import F32
 from primdispatch.host.isa import Isa
 from primdispatch.jit.builder import Builder, Var
 from primdispatch.jit.values import Index, Int, Ptr, Vec
-import os
+
 T=lambda n,d:int(os.environ.get(n,d))
 
 Sums = list[list[Vec]]  # [row][vector]
@@ -59,6 +60,11 @@ class MicroKernel:
     @property
     def is_chunked(self) -> bool:
         return self.taps_per_chunk < self.taps or self.piece < self.run
+
+    def time_per_product(self, vectors: int) -> float:
+        """In multiply-adds at the peak rate. Small tiles wait for loads, or for their own sums."""
+        products = self.rows * vectors
+        return (max(products, 8, 1.3 * (self.rows + vectors)) + 0.2 * (self.rows + vectors)) / products
 
     def sweep(
         self,

@@ -89,7 +89,7 @@ class Panels:
             weights = np.ascontiguousarray(weights, np.float32)
         values = {"oc": self.oc, "ic": ic, "taps": taps, "width": self.width, "panels": self.count}
         tasks = self.shape[0] * self.count
-        Job(_Pack(self.isa), values, tasks=tasks, threads=threads, arrays=2)(weights, packed)
+        Job(_Pack(self.isa), values, tasks=tasks, threads=threads)(weights, packed)
 
 
 @attrs.frozen

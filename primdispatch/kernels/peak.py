@@ -35,7 +35,7 @@ def peak_flops(isa: Isa, threads: int) -> float:
     """f32 operations a second, with all values in registers."""
     threads = min(threads, core_budget())
     tasks = threads * _TASKS_PER_THREAD
-    job = Job(_Multiply(isa), {}, tasks=tasks, threads=threads, arrays=1)
+    job = Job(_Multiply(isa), {}, tasks=tasks, threads=threads)
     data, best = np.zeros(tasks * _CHAINS * isa.lanes, np.float32), float("inf")
     for _ in range(_ROUNDS):
         start = time.perf_counter()

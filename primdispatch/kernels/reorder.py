@@ -139,4 +139,4 @@ def _job(
     for axis, outer in enumerate([*reversed(axes), *[(1, 0, 0)] * _OUTER_AXES][:_OUTER_AXES]):
         values |= zip((f"size{axis}", f"planes_step{axis}", f"pixels_step{axis}"), outer, strict=True)
     tasks = values["channel_blocks"] * values["pixel_blocks"] * math.prod(n for n, _, _ in axes)
-    return Job(_Transpose(isa, to_planes, record), values, tasks=tasks, threads=threads, arrays=2)
+    return Job(_Transpose(isa, to_planes, record), values, tasks=tasks, threads=threads)

@@ -16,7 +16,7 @@ def init_conf(p: Problem, target: Target) -> Conf | Refusal:
     if target.isa is None:
         return numpy_conf(p, target)
     rows = Indirect.of(p)
-    return gemm_conf(p, target, target.isa, rows, f"{rows.taps} runs of {rows.run} values", 8)
+    return gemm_conf(p, target, target.isa, rows, f"{rows.taps} runs of {rows.run} values")
 
 
 ALGORITHM = Algorithm("indirect_gemm", (GENERATED, "numpy"), init_conf)

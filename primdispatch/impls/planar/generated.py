@@ -10,16 +10,15 @@ from primdispatch.arrays.buffers import Shape
 from primdispatch.arrays.executor import flush_subnormals, weights_shape
 from primdispatch.core.cost import Work
 from primdispatch.core.counting import ceil_div, even_block, round_up
-from primdispatch.core.implementation import Conf, Runner, Target
-from primdispatch.core.problem import Extent, Layout, Problem
+from primdispatch.core.implementation import Conf, Target
+from primdispatch.core.problem import Extent, Layout, Problem, Triple
 from primdispatch.desc.dtypes import Array
 from primdispatch.host.isa import Isa
 from primdispatch.impls.planar.kernel import Convolve, Tile
-from primdispatch.jit.pool import job_scratch_bytes
-from primdispatch.kernels.channelwise import readers
-from primdispatch.kernels.epilogue import Epilogue, convolution_runner
+from primdispatch.kernels.epilogue import Epilogue
 from primdispatch.kernels.microkernel import T
-from primdispatch.kernels.tasks import useful_threads
+from primdispatch.kernels.runner import GeneratedExecutor, Tasks
+from primdispatch.kernels.tasks import readers, useful_threads
 
 _MAX_RECORD = 8  # values that are shuffled apart at once: channels times stride
 _MAX_INTERLEAVED = 4  # output channels that one tile holds and interleaves
@@ -60,22 +59,27 @@ def _is_flat(p: Problem) -> bool:
 
 
 @attrs.frozen
-class _Executor:
+class _Planes:
+    """How the kernel sees the images, and how it cuts them into tasks."""
+
     kernel: Convolve
     flat: bool
     l2_bytes: int
 
-    def plane(self, extent: Extent) -> Extent:
-        if self.flat:
-            return (extent[0], 1, 1, math.prod(extent[1:]))
-        return (*extent[:3], extent[3] * self.kernel.mixed)
+    def size(self, size: Triple) -> Triple:
+        return (1, 1, math.prod(size)) if self.flat else (*size[:2], size[2] * self.kernel.mixed)
 
-    def blocks(self, extent: Extent, threads: int) -> tuple[dict[str, int], int]:
-        """Also gives the number of tasks."""
+    def sizes(self, p: Problem) -> dict[str, int]:
+        named = {"pad_w": p.pad_l[2] * self.kernel.mixed}
+        for prefix, size in (("in", p.in_size), ("out", p.out_size)):
+            named |= {f"{prefix}_{axis}": n for axis, n in zip("dhw", self.size(size), strict=True)}
+        return named
+
+    def cut(self, extent: Extent, threads: int) -> Tasks:
         kernel, tile = self.kernel, self.kernel.tile
-        images, depth, height, width = self.plane(extent)
+        depth, height, width = self.size(extent[1:])
         column_blocks = ceil_div(width, kernel.block_columns)
-        tasks = max(1, images) * kernel.groups * depth * column_blocks
+        tasks = max(1, extent[0]) * kernel.groups * depth * column_blocks
         per_row = kernel.scratch_floats(2) - kernel.scratch_floats(1)
         fitting = (self.l2_bytes // T("PF",8) // 4) // per_row
         row_tiles = ceil_div(height, tile.rows)
@@ -95,20 +99,8 @@ class _Executor:
             "block_outputs": block_outputs * tile.outputs,
             "output_blocks": ceil_div(output_tiles, block_outputs),
         }
-        return values, tasks * values["output_blocks"]
-
-    def scratch_bytes(self, p: Problem, extent: Extent, threads: int) -> int:
-        values, tasks = self.blocks(extent, threads)
-        return job_scratch_bytes(4 * self.kernel.scratch_floats(values["block_rows"]), tasks, threads)
-
-    def build(self, p: Problem, threads: int) -> Runner:
-        values, tasks = self.blocks(p.extent, threads)
-        for prefix, size in (("in", p.in_size), ("out", p.out_size)):
-            plane = self.plane((p.batch, *size))[1:]
-            values |= {f"{prefix}_{axis}": n for axis, n in zip("dhw", plane, strict=True)}
-        values["pad_w"] = p.pad_l[2] * self.kernel.mixed
-        task_bytes = 4 * self.kernel.scratch_floats(values["block_rows"])
-        return convolution_runner(self.kernel, p, values, tasks, task_bytes, threads)
+        scratch = 4 * kernel.scratch_floats(block * tile.rows)
+        return Tasks(tasks * values["output_blocks"], scratch, values)
 
 
 @functools.lru_cache(maxsize=1024)
@@ -159,22 +151,22 @@ def generated_conf(p: Problem, target: Target, isa: Isa) -> Conf:
         isa, p.groups // mixed, p.ic, p.oc, p.kernel, p.strides,
         (*p.dilation[:2], p.dilation[2] * mixed), src_record, dst_record, mixed, tile, block_columns, epilogue,
     )
-    executor = _Executor(kernel, flat, target.l2_bytes)
+    planes = _Planes(kernel, flat, target.l2_bytes)
     packing = _Packing(weights_shape(p), p.arithmetic.name, outputs, (mixed > 1) * period * isa.lanes)
 
-    values, tasks = executor.blocks(p.extent, target.threads)
-    images, depth = executor.plane(p.extent)[:2]
+    tasks = planes.cut(p.extent, target.threads)
+    images, depth = p.batch, planes.size(p.out_size)[0]
     lanes = images * depth * round_up(height, tile.rows) * round_up(width, step) * kernel.groups * p.oc
-    copied = tasks * kernel.scratch_floats(values["block_rows"]) * min(1, (width + kernel.halo + step) / kernel.pitch)
+    copied = tasks.count * tasks.scratch_bytes / 4 * min(1, (width + kernel.halo + step) / kernel.pitch)
     return Conf(
         summary=f"width in the lanes, tiles of {tile.rows}x{step} by {outputs} output{'s' * (outputs > 1)}",
-        executor=executor,
+        executor=GeneratedExecutor(kernel, planes.cut, reversible=True, rename=planes.sizes),
         packing=packing,
         packing_work=Work(numpy_bytes=40 * packing.size, calls=12),
         work=Work(
             flops=2 * lanes * (p.ic * p.taps * per_product + 2 * epilogue.operations + 6) + 16 * copied,
             bytes=3 * (p.src_elements + p.dst_elements) + packing.size,
-            threads=useful_threads(tasks, target.threads),
+            threads=useful_threads(tasks.count, target.threads),
         ),
         src_layout=Layout.CHANNELS_LAST if max(src_record, mixed) > 1 else Layout.CHANNELS_FIRST,
         dst_layout=Layout.CHANNELS_LAST if max(dst_record, mixed) > 1 else Layout.CHANNELS_FIRST,

@@ -7,18 +7,16 @@ from collections.abc import Callable, Sequence
 
 import attrs
 
-from primdispatch.core.counting import LINE_FLOATS, ceil_div, round_up
+from primdispatch.core.counting import LINE_FLOATS, ceil_div
 from primdispatch.core.problem import Triple
 from primdispatch.core.types import F32
 from primdispatch.host.isa import Isa
 from primdispatch.jit.builder import Builder, Var
 from primdispatch.jit.values import Index, Int, Ptr, Vec
-from primdispatch.kernels.channelwise import readers
 from primdispatch.kernels.epilogue import DST, SRC, WEIGHTS, Epilogue
 from primdispatch.kernels.microkernel import T
 from primdispatch.kernels.shuffles import deinterleave, interleave
-from primdispatch.kernels.tasks import unravel
-
+from primdispatch.kernels.tasks import readers, unravel
 
 
 @attrs.frozen
@@ -224,11 +222,11 @@ class _Task:
         k, spec = self.k, self.spec
         channels = max(spec.mixed, spec.dst_record)
 
-        def per_channel(start: int) -> Callable[[Ptr], Vec]:
+        def per_channel(start: int) -> Callable[[int], Vec]:
             if channels == 1:
-                return lambda array: k.broadcast(array + channel)
+                return lambda at: k.broadcast(k.array(at) + channel)
             pattern = [(start + lane) % channels for lane in range(k.lanes)]
-            return lambda array: k.load(array, channels).shuffle(pattern)
+            return lambda at: k.load(k.array(at), channels).shuffle(pattern)
 
         for whole in (False,) if k.isa.cheap_masks else k.either(count >= len(vectors) * k.lanes):
             for n, vector in enumerate(vectors):

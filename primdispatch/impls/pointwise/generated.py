@@ -8,7 +8,7 @@ from primdispatch.core.implementation import Conf, Target
 from primdispatch.core.problem import Problem
 from primdispatch.host.isa import Isa
 from primdispatch.jit.builder import Builder
-from primdispatch.jit.values import Index, Int, Ptr
+from primdispatch.jit.values import Int, Ptr
 from primdispatch.kernels.epilogue import SRC
 from primdispatch.kernels.gemm import gemm_conf
 from primdispatch.kernels.indirection import Indirect
@@ -21,9 +21,8 @@ class _Consecutive:
     run: int
     groups: int
     taps: int = 1
-
-    def scratch_floats(self, pixels: Index) -> Index:
-        return 0
+    pixel_floats: int = 0
+    task_floats: int = 0
 
     def locate(
         self, k: Builder, scratch: Ptr, group: Int, first: Int, count: Int, rows: int
@@ -40,4 +39,4 @@ class _Consecutive:
 def generated_conf(p: Problem, target: Target, isa: Isa) -> Conf:
     if p.strides == (1, 1, 1) and p.out_size == p.in_size:
         return gemm_conf(p, target, isa, _Consecutive(p.ic, p.groups), "GEMM on the source")
-    return gemm_conf(p, target, isa, Indirect.of(p), "GEMM on the pixels that are read", 8)
+    return gemm_conf(p, target, isa, Indirect.of(p), "GEMM on the pixels that are read")

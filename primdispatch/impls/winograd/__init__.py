@@ -10,10 +10,10 @@ from collections.abc import Iterator
 from primdispatch.core.implementation import GENERATED, Algorithm, Conf, Target
 from primdispatch.core.problem import Problem
 from primdispatch.core.reason import Reason, Refusal, unsupported
-from primdispatch.kernels.microkernel import T
 from primdispatch.impls.winograd.generated import generated_conf
 from primdispatch.impls.winograd.on_numpy import numpy_conf
 from primdispatch.impls.winograd.transforms import TILES
+from primdispatch.kernels.microkernel import T
 
 
 def _refusals(p: Problem) -> Iterator[Reason]:

@@ -1,19 +1,22 @@
 """Winograd on generated code: its packed weights, its blocks and its cost."""
 
+import functools
+
 import attrs
 
 from primdispatch.arrays.buffers import Shape
 from primdispatch.core.cost import Work
 from primdispatch.core.counting import ceil_div, round_up
-from primdispatch.core.implementation import Conf, Runner, Target
+from primdispatch.core.implementation import Conf, Target
 from primdispatch.core.problem import Extent, Problem
 from primdispatch.desc.dtypes import Array
 from primdispatch.host.isa import Isa
 from primdispatch.impls.winograd.kernel import Convolve, TransformWeights, spread_stride
-from primdispatch.jit.pool import Job, job_scratch_bytes
-from primdispatch.kernels.epilogue import Epilogue, convolution_runner
-from primdispatch.kernels.microkernel import choose_rows, micro_kernel, T
+from primdispatch.jit.pool import Job
+from primdispatch.kernels.epilogue import Epilogue
+from primdispatch.kernels.microkernel import T, choose_rows, micro_kernel
 from primdispatch.kernels.panels import Panels
+from primdispatch.kernels.runner import GeneratedExecutor, Tasks
 from primdispatch.kernels.tasks import useful_threads
 
 
@@ -45,27 +48,15 @@ class _Packing:
         panels.pack(weights, packed, threads)
         values = {"ic": self.shape[2], "padded_oc": panels.padded_oc, "width": panels.width}
         spec = TransformWeights(panels.isa, self.tile)
-        Job(spec, values, tasks=panels.count, threads=threads, arrays=1)(packed)
-
-
-@attrs.frozen
-class _Blocks:
-    tiles: int
-    tile_blocks: int
-    panels: int
-    panel_blocks: int
-    task_bytes: int
-
-    @property
-    def tasks(self) -> int:
-        return self.tile_blocks * self.panel_blocks
+        Job(spec, values, tasks=panels.count, threads=threads)(packed)
 
 
 def _tile_count(extent: Extent, tile: int) -> int:
     return extent[0] * ceil_div(extent[2], tile) * ceil_div(extent[3], tile)
 
 
-def _blocks(packing: _Packing, rows: int, count: int, threads: int, l2_bytes: int) -> _Blocks:
+def _cut(packing: _Packing, rows: int, l2_bytes: int, extent: Extent, threads: int) -> Tasks:
+    count = _tile_count(extent, packing.tile)
     panels, positions = packing.panels, (packing.tile + 2) ** 2
     tile_bytes = 4 * positions * (spread_stride(packing.shape[2]) + panels.width)
     room = l2_bytes * T("WR",90) // 100 - 4 * packing.transformed_size
@@ -86,32 +77,8 @@ def _blocks(packing: _Packing, rows: int, count: int, threads: int, l2_bytes: in
     block_panels = ceil_div(panels.count, splits)
     task_bytes = block * rows * tile_bytes + 4 * (spread_stride(packing.shape[2]) + 32 * positions)
     task_bytes += 4 * block * rows * panels.width
-    return _Blocks(block * rows, tile_blocks, block_panels, ceil_div(panels.count, block_panels), task_bytes)
-
-
-@attrs.frozen
-class _Executor:
-    kernel: Convolve
-    l2_bytes: int
-
-    def blocks(self, extent: Extent, threads: int) -> _Blocks:
-        kernel = self.kernel
-        count = _tile_count(extent, kernel.tile)
-        return _blocks(_Packing(kernel.panels, kernel.tile), kernel.micro.rows, count, threads, self.l2_bytes)
-
-    def scratch_bytes(self, p: Problem, extent: Extent, threads: int) -> int:
-        blocks = self.blocks(extent, threads)
-        return job_scratch_bytes(blocks.task_bytes, blocks.tasks, threads)
-
-    def build(self, p: Problem, threads: int) -> Runner:
-        blocks = self.blocks(p.extent, threads)
-        values = {
-            "tiles": _tile_count(p.extent, self.kernel.tile),
-            "block_tiles": blocks.tiles,
-            "tile_blocks": blocks.tile_blocks,
-            "block_panels": blocks.panels,
-        }
-        return convolution_runner(self.kernel, p, values, blocks.tasks, blocks.task_bytes, threads)
+    values = {"tiles": count, "block_tiles": block * rows, "tile_blocks": tile_blocks, "block_panels": block_panels}
+    return Tasks(tile_blocks * ceil_div(panels.count, block_panels), task_bytes, values)
 
 
 def generated_conf(p: Problem, target: Target, isa: Isa, tile: int) -> Conf:
@@ -119,23 +86,25 @@ def generated_conf(p: Problem, target: Target, isa: Isa, tile: int) -> Conf:
     if T("NV",0) and isa.lanes==T("L",16): panels = attrs.evolve(panels, vectors=T("NV",0))
     packing, count = _Packing(panels, tile), _tile_count(p.extent, tile)
     rows = choose_rows(isa, panels.vectors, count)
-    blocks = _blocks(packing, rows, count, target.threads, target.l2_bytes)
-    micro = micro_kernel(isa, rows, panels.vectors, 1, p.ic, blocks.tiles // rows, target.l2_bytes)
+    cut = functools.partial(_cut, packing, rows, target.l2_bytes)
+    tasks = cut(p.extent, target.threads)
+    block, tile_blocks = tasks.values["block_tiles"], tasks.values["tile_blocks"]
+    micro = micro_kernel(isa, rows, panels.vectors, 1, p.ic, block // rows, target.l2_bytes)
     epilogue, positions = Epilogue.of(p), (tile + 2) ** 2
     products = p.ic * panels.padded_oc * max(1.15, 1.2 / panels.vectors + 0.3)
-    transforms = 14 * round_up(p.ic, isa.lanes) * blocks.panel_blocks + 16 * panels.padded_oc
+    transforms = 14 * round_up(p.ic, isa.lanes) * (tasks.count // tile_blocks) + 16 * panels.padded_oc
     resident = 4 * packing.transformed_size < target.l2_bytes * 3 // 4
-    streamed = 0 if resident else 4 * packing.transformed_size * blocks.tile_blocks
+    streamed = 0 if resident else 4 * packing.transformed_size * tile_blocks
     flops = 2 * round_up(count, rows) * positions * (products + transforms) + 2 * epilogue.operations * p.dst_elements
     return Conf(
-        summary=f"F({tile},3) in blocks of {blocks.tiles} tiles",
-        executor=_Executor(Convolve(panels, tile, micro, epilogue), target.l2_bytes),
+        summary=f"F({tile},3) in blocks of {block} tiles",
+        executor=GeneratedExecutor(Convolve(panels, tile, micro, epilogue), cut),
         packing=packing,
         packing_work=Work(bytes=7 * packing.size, threads=target.threads, calls=24),
         work=Work(
             flops=flops,
             bytes=2 * (p.src_elements + p.dst_elements) + 0.6 * streamed,
-            threads=useful_threads(blocks.tasks, target.threads),
+            threads=useful_threads(tasks.count, target.threads),
         ),
         band_multiple=(1, tile, tile),
     )

@@ -20,7 +20,6 @@ from primdispatch.kernels.panels import Panels
 from primdispatch.kernels.tasks import positions_from
 
 
-
 def spread_stride(ic: int) -> int:
     """Between the tiles of one position. Strides of whole pages would share one cache set."""
     return round_up(ic, LINE_FLOATS) + LINE_FLOATS * (ic % 256 == 0)

@@ -1,0 +1,93 @@
+"""Convolutions whose groups are so narrow that the lanes hold the outputs of several at once."""
+
+import functools
+import itertools
+
+import attrs
+
+from primdispatch.arrays.executor import weights_shape
+from primdispatch.core.cost import Work
+from primdispatch.core.counting import ceil_div, even_block, round_up
+from primdispatch.core.implementation import Conf, Target
+from primdispatch.core.problem import Extent, Problem, Triple
+from primdispatch.host.isa import Isa
+from primdispatch.kernels.channelwise.kernel import Convolve
+from primdispatch.kernels.channelwise.packing import Lanewise
+from primdispatch.kernels.epilogue import Epilogue
+from primdispatch.kernels.microkernel import T
+from primdispatch.kernels.runner import GeneratedExecutor, Tasks
+from primdispatch.kernels.tasks import readers, useful_threads
+
+_MAX_COLUMNS = 128  # of a strip, so that its sums in scratch stay in L1
+_STRIP_BYTES = 16 << 10  # of a source row; each vector of channels walks its pages again
+_MAX_SOURCE_ROWS = 9  # each takes a general register
+_MAX_PRODUCTS = 200  # in the body of one pass, to compile quickly
+
+
+def _cut(kernel: Convolve, extent: Extent, threads: int) -> Tasks:
+    """Channels are split only as a last resort: prefetching pulls in the other thread's lines."""
+    groups, _, ic, _, _, kw = kernel.packing.shape
+    images, depth, height, width = extent
+    fitting = _STRIP_BYTES // (4 * groups * ic * kernel.strides[2])
+    columns = even_block(width, min(max(fitting, 6 * kw), _MAX_COLUMNS) * kernel.output_step)
+    planes = max(1, images) * depth
+    rows = kernel.rows
+    if planes * height < 4 * threads * rows:  # equal shares matter more than whole tiles
+        rows = ceil_div(height, ceil_div(threads, planes))
+    row_blocks, column_blocks = ceil_div(height, rows), ceil_div(width, columns)
+    tasks, vectors = planes * row_blocks * column_blocks, kernel.packing.vectors
+    block_vectors = max(4, ceil_div(vectors, ceil_div(threads, tasks)))
+    values = {
+        "block_rows": rows,
+        "row_blocks": row_blocks,
+        "block_columns": columns,
+        "column_blocks": column_blocks,
+        "block_vectors": block_vectors,
+    }
+    sums = 0 if kernel.in_one_pass else ceil_div(columns, kernel.output_step) * kernel.rows
+    return Tasks(tasks * ceil_div(vectors, block_vectors), 4 * sums * kernel.isa.lanes, values)
+
+
+def _tile(
+    isa: Isa, ic: int, shuffles: bool, kernel: Triple, strides: Triple, dilation: int, height: int
+) -> tuple[float, int, tuple[int, int]]:
+    """The least time per product, in multiply-adds, with its rows and taps at once."""
+    found = []
+    heights, widths = ({even_block(size, most) for most in range(1, 9)} for size in kernel[1:])
+    for rows, high, wide in itertools.product(range(1, 8), sorted(heights), sorted(widths)):
+        source_rows, products = len(readers(rows, strides[1], high, dilation)), rows * high * wide * ic
+        registers = rows * ceil_div(wide, strides[2]) + source_rows * (1 + shuffles) + 1 + shuffles
+        if registers > isa.registers or source_rows > _MAX_SOURCE_ROWS or products > _MAX_PRODUCTS:
+            continue
+        pixels = source_rows * min(wide, strides[2])
+        arithmetic = max(products + 2 * pixels * ic * shuffles, 8 * high * ic)
+        spilled = max(0, registers + high * wide * ic + 2 - isa.registers)
+        others = 3 * pixels + 3 * min(spilled, 3) + spilled + 10 + 4 * rows * ((1, high, wide) != kernel)
+        waste = round_up(height, rows) / height
+        found.append((waste * (arithmetic + 0.4 * others) / products, rows, (high, wide)))
+    if T("DR",0): found=[f for f in found if f[1]==T("DR",0) and f[2]==kernel[1:]] or found
+    return min(found)
+
+
+def channelwise_conf(p: Problem, target: Target, isa: Isa) -> Conf:
+    packing, epilogue = Lanewise(isa, weights_shape(p), p.arithmetic.name), Epilogue.of(p)
+    images, depth, height, width = p.extent
+    shape = Convolve(packing, p.strides, p.dilation, 1, (1, 1), epilogue)
+    strides = (*p.strides[:2], shape.lattice_stride)
+    # Any tile fits 60 rows; only lower images are worth a kernel of their own.
+    height_class = ceil_div(height, target.threads) if height < 16 else 60
+    per_product, rows, taps = _tile(isa, p.ic, p.ic * p.oc > 1, p.kernel, strides, p.dilation[1], height_class)
+    kernel = attrs.evolve(shape, rows=rows, taps_at_once=taps)
+    lanes = images * depth * height * (width + 2 * min(shape.output_step, width)) * packing.vectors * isa.lanes
+    return Conf(
+        summary=f"channels in the lanes, {rows} row{'s' * (rows > 1)} at once",
+        executor=GeneratedExecutor(kernel, functools.partial(_cut, kernel), reversible=True),
+        packing=packing,
+        packing_work=Work(numpy_bytes=40 * packing.size, calls=12),
+        work=Work(
+            flops=2 * lanes * (p.taps * p.ic * per_product + 2 * epilogue.operations),
+            bytes=3 * (p.src_elements + p.dst_elements),
+            threads=useful_threads(_cut(kernel, p.extent, target.threads).count, target.threads),
+        ),
+        band_multiple=(1, rows, 1),
+    )

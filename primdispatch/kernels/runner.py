@@ -1,0 +1,71 @@
+"""A generated convolution, bound to the sizes of one problem."""
+
+from collections.abc import Callable, Mapping, Sequence
+
+import attrs
+
+from primdispatch.core.implementation import Runner
+from primdispatch.core.problem import Extent, Problem
+from primdispatch.desc.dtypes import Array
+from primdispatch.jit.cache import Spec
+from primdispatch.jit.pool import Job, float_bits, job_scratch_bytes
+
+
+@attrs.frozen
+class Tasks:
+    """How a kernel's work on one output box is cut up."""
+
+    count: int
+    scratch_bytes: int  # of each
+    values: Mapping[str, int]  # the kernel's named arguments, beyond the problem's sizes
+
+
+@attrs.frozen
+class GeneratedRunner:
+    job: Job
+    scratch_bytes: int
+
+    def __call__(
+        self,
+        src: Array,
+        weights: Array,
+        bias: Array | None,
+        dst: Array,
+        operands: Sequence[Array],
+        scratch: Array,
+    ) -> None:
+        self.job(src, dst, weights, bias, *operands, scratch=scratch)
+
+    def bound(self, weights: Array, bias: Array | None) -> Callable[[Array, Array], None]:
+        """For a plan without operands. Only the addresses of (src, dst) are read."""
+        return self.job.bound(self.scratch_bytes, weights, bias)
+
+
+@attrs.frozen
+class GeneratedExecutor:
+    kernel: Spec
+    cut: Callable[[Extent, int], Tasks]  # for an output box and a thread count
+    reversible: bool = False  # bound by memory, and with no use for any order of tasks
+    rename: Callable[[Problem], Mapping[str, int]] | None = None  # sizes that it sees differently
+
+    def scratch_bytes(self, p: Problem, extent: Extent, threads: int) -> int:
+        tasks = self.cut(extent, threads)
+        return job_scratch_bytes(tasks.scratch_bytes, tasks.count, threads)
+
+    def build(self, p: Problem, threads: int) -> Runner:
+        tasks = self.cut(p.extent, threads)
+        named = {"batch": p.batch, "pixels": p.pixels}
+        for prefix, sizes in (("in", p.in_size), ("out", p.out_size), ("pad", p.pad_l)):
+            named |= {f"{prefix}_{axis}": size for axis, size in zip("dhw", sizes, strict=True)}
+        for n, (alpha, beta) in enumerate(p.step_parameters):
+            named |= {f"alpha{n}": float_bits(alpha), f"beta{n}": float_bits(beta)}
+        job = Job(
+            self.kernel,
+            {**named, **(self.rename(p) if self.rename else {}), **tasks.values},
+            tasks=tasks.count,
+            threads=threads,
+            task_bytes=tasks.scratch_bytes,
+            flops=p.flops,
+            reversible=self.reversible,
+        )
+        return GeneratedRunner(job, self.scratch_bytes(p, p.extent, threads))
