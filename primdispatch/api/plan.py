@@ -16,6 +16,8 @@ from primdispatch.desc.memory import Packing
 from primdispatch.dispatch import verbose
 from primdispatch.dispatch.report import Report
 
+_NO_OPERANDS = ()
+
 
 class _Layer:
     """What a plan shares with those that `for_shape` makes from it."""
@@ -52,8 +54,8 @@ class Plan:
             self._bias = cast(layer.bias).astype(execution.problem.arithmetic.dtype)
         self._run = verbose.timed(execution.run, self.explain())
 
-        # The usual call needs no views and no wrapper: generated code takes the addresses.
-        self._shortcut = execution.shortcut(packed, self._bias) if verbose.level() < 2 else None
+        # After a large layer the interpreter is cold, and each check costs microseconds.
+        self._shortcut = execution.shortcut(packed, self._bias, self._call.data.view) if verbose.level() < 2 else None
         self._usual_src = tuple(source)
         out_strides = self._call.dense_strides(self.out_shape, self.out_dtype)
         self._usual_out = (self.out_shape, self.out_dtype, out_strides)
@@ -81,20 +83,26 @@ class Plan:
         strides = call.dense_strides(shape, call.source.dtype)
         return Plan(Source(shape, call.source.dtype, strides), self._layer)
 
-    def __call__(self, src: Any, out: Any = None, operands: Any = ()) -> Any:
+    def __call__(self, src: Any, out: Any = None, operands: Any = _NO_OPERANDS) -> Any:
         """Convolve `src`, which has the planned shape and type, and any strides."""
         if (
             self._shortcut
-            and type(src) is type(out) is np.ndarray
+            and operands is _NO_OPERANDS
+            and type(src) is np.ndarray
             and (src.shape, src.dtype, src.strides) == self._usual_src
-            and (out.shape, out.dtype, out.strides) == self._usual_out
-            and type(operands) is tuple
-            and not operands
-            and out.flags.writeable
-            and not np.may_share_memory(src, out)
+            and (
+                out is None
+                or (
+                    type(out) is np.ndarray
+                    and (out.shape, out.dtype, out.strides) == self._usual_out
+                    and out.flags.writeable
+                    and not np.may_share_memory(src, out)
+                )
+            )
         ):
-            self._shortcut(src, out)
-            return out
+            result = self._call.output(None) if out is None else out
+            self._shortcut(src, result)
+            return result
 
         call = self._call
         source = as_array("src", src)

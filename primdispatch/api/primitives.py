@@ -27,7 +27,9 @@ def _checked(desc: ConvDesc, attr: Attr | None) -> tuple[ConvDesc, Attr, Usage]:
 
 
 def explain(desc: ConvDesc, attr: Attr | None = None) -> Report:
-    """Ask every implementation about a problem. It needs no data, and compiles nothing.
+    """Ask every implementation about a problem. It needs no data.
+
+    It compiles and runs nothing, unless `heuristics="measure"` has to time the candidates.
 
     >>> desc = ConvDesc.parse("ic64ih224oc64kh3ph1", tag="nhwc")
     >>> explain(desc, Attr(heuristics="acl", threads=32, max_isa="numpy")).chosen

@@ -1,18 +1,32 @@
 """The one owner of the BLAS thread limit, which is process-wide."""
 
-import contextlib
 import functools
 import os
-from collections.abc import Iterator
 from typing import Any
 
 from threadpoolctl import ThreadpoolController
 
+from primdispatch.host.isa import host_isas
 from primdispatch.host.lru import fork_safe_lock
 
 _lock = fork_safe_lock()
 _wanted: list[int] = []  # one limit for each caller inside
 _original: list[int] = []
+_current: list[int] = []
+
+
+_SMALL_PRODUCT = 1_000_000
+_MOST_OWN_THREADS = 8  # more would queue for the GIL
+
+
+def small_product_limit(threads: int) -> int:
+    """Where many small products on our own threads beat a large one on BLAS's, their size; else 0.
+
+    OpenBLAS has kernels for them on AVX-512. The choice holds for all layers, because BLAS's
+    threads go on spinning after a call, in the way of ours.
+    """
+    has_kernels = any(isa.name == "avx512" for isa in host_isas())
+    return _SMALL_PRODUCT if has_kernels and threads <= _MOST_OWN_THREADS else 0
 
 
 @functools.cache
@@ -21,25 +35,29 @@ def _libraries() -> list[Any]:
 
 
 def _apply() -> None:
-    for library, original in zip(_libraries(), _original, strict=True):
-        threads = min(_wanted, default=original)
-        if library.num_threads != threads:
-            library.set_num_threads(threads)
+    limits = [min(_wanted)] * len(_original) if _wanted else _original
+    if limits != _current:
+        for library, limit in zip(_libraries(), limits, strict=True):
+            library.set_num_threads(limit)
+        _current[:] = limits
 
 
-@contextlib.contextmanager
-def blas_threads(limit: int) -> Iterator[None]:
+class blas_threads:
     """Concurrent callers get the lowest of their limits; the last one out restores the original."""
-    with _lock:
-        if not _wanted:
-            _original[:] = [library.num_threads for library in _libraries()]
-        _wanted.append(limit)
-        _apply()
-    try:
-        yield
-    finally:
+
+    def __init__(self, limit: int) -> None:
+        self._limit = limit
+
+    def __enter__(self) -> None:
         with _lock:
-            _wanted.remove(limit)
+            if not _wanted:
+                _original[:] = _current[:] = [library.get_num_threads() for library in _libraries()]
+            _wanted.append(self._limit)
+            _apply()
+
+    def __exit__(self, *exception: object) -> None:
+        with _lock:
+            _wanted.remove(self._limit)
             _apply()
 
 

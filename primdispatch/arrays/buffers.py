@@ -28,7 +28,7 @@ def address(array: Array) -> int:
 def aligned_empty(shape: Shape, dtype: np.dtype[Any]) -> Array:
     """Starts on a cache line, so that vectors do not straddle two."""
     raw = np.empty(math.prod(shape) * dtype.itemsize + CACHE_LINE, np.uint8)
-    return np.ndarray(shape, dtype, raw.data, -address(raw) % CACHE_LINE)
+    return np.ndarray(shape, dtype, raw, -address(raw) % CACHE_LINE)
 
 
 def borrow(nbytes: int) -> Array:
@@ -55,6 +55,17 @@ def carve(scratch: Array, shapes: Iterable[Shape], dtype: np.dtype[Any]) -> list
     """Aligned arrays of these shapes, one after another in `scratch`."""
     arrays, offset = [], 0
     for shape in shapes:
-        arrays.append(np.ndarray(shape, dtype, scratch.data, offset))
+        arrays.append(np.ndarray(shape, dtype, scratch, offset))
         offset += round_up(arrays[-1].nbytes, CACHE_LINE)
     return arrays
+
+
+def shaped(buffer: Array, shape: Shape) -> Array:
+    """The start of a flat buffer."""
+    return buffer[: math.prod(shape)].reshape(shape)
+
+
+def read_only(array: Array) -> Array:
+    view = array.view()
+    view.flags.writeable = False
+    return view

@@ -3,22 +3,27 @@
 import abc
 import functools
 import math
-from collections.abc import Sequence
+import os
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
 import attrs
 import numpy as np
 
 from primdispatch.arrays import epilogue
+from primdispatch.arrays.blas import small_product_limit
 from primdispatch.arrays.buffers import Shape, carve, carved_bytes
-from primdispatch.core.cost import Work
-from primdispatch.core.counting import ceil_div
-from primdispatch.core.implementation import Conf, Runner
+from primdispatch.core.cost import Work, seconds
+from primdispatch.core.counting import ceil_div, round_up
+from primdispatch.core.implementation import Call, Conf, Runner, Target
 from primdispatch.core.problem import Extent, Layout, Problem, Triple
 from primdispatch.core.types import ARITHMETIC
 from primdispatch.desc.dtypes import Array
 from primdispatch.desc.memory import Packing
 
-_BAND_BYTES = 8 << 20
+T=lambda n,d:int(os.environ.get(n,d))
+_BAND_BYTES = 4 << 20
+_HANDOVER_CALLS = 40  # waking threads and passing the GIL around costs as much as this
 _WEIGHTS_AXES = "goidhw"
 _FLUSH_CHUNK = 1 << 16
 
@@ -41,19 +46,21 @@ class Permuted:
     order: str  # of the letters goidhw
     shape: Shape  # in goidhw order
     dtype: str
+    width: int  # output channels are cut into panels of this many, which count as groups
 
     @property
     def size(self) -> int:
         return math.prod(self.shape)
 
     def pack(self, weights: Array, packed: Array, threads: int) -> None:
-        moved = weights.transpose([_WEIGHTS_AXES.index(axis) for axis in self.order])
-        np.copyto(packed.reshape(moved.shape), moved, casting="unsafe")
+        panels = weights.reshape(-1, self.width, *self.shape[2:])
+        moved = panels.transpose([_WEIGHTS_AXES.index(axis) for axis in self.order])
+        packed.reshape(moved.shape)[...] = moved
         flush_subnormals(packed, self.dtype)
 
 
-def permuted(p: Problem, order: str) -> Permuted:
-    return Permuted(order, weights_shape(p), p.arithmetic.name)
+def permuted(p: Problem, order: str, width: int | None = None) -> Permuted:
+    return Permuted(order, weights_shape(p), p.arithmetic.name, width or p.oc)
 
 
 def packing_work(p: Problem, packing: Packing) -> Work:
@@ -63,11 +70,19 @@ def packing_work(p: Problem, packing: Packing) -> Work:
     return Work(numpy_bytes=elements * p.arithmetic.itemsize, calls=6)
 
 
+class Band(NamedTuple):
+    src: Array
+    weights: Array
+    bias: Array | None
+    sums: Array
+
+
 @attrs.frozen
 class NumpyExecutor(abc.ABC):
     """Subclasses compute the sums of one band. They never block: the dispatcher's wrapper does."""
 
     layout: Layout = Layout.CHANNELS_LAST  # of the destination
+    adds_bias: bool = attrs.field(default=False, kw_only=True)  # else the epilogue does
 
     @abc.abstractmethod
     def buffers(self, p: Problem, extent: Extent) -> list[Shape]:
@@ -75,9 +90,9 @@ class NumpyExecutor(abc.ABC):
 
     @abc.abstractmethod
     def multiply(
-        self, p: Problem, src: Array, weights: Array, sums: Array, buffers: list[Array]
-    ) -> None:
-        """Fill `sums` with the convolution, before the bias."""
+        self, p: Problem, band: Band, buffers: list[Array]
+    ) -> Iterator[Call]:
+        """The calls that fill `band.sums` with the convolution."""
 
     def temporary_bytes(self, p: Problem, extent: Extent) -> int:
         """What `multiply` lets NumPy allocate, at most."""
@@ -104,6 +119,7 @@ class NumpyExecutor(abc.ABC):
     def conf(
         self,
         p: Problem,
+        target: Target,
         summary: str,
         packing: Packing,
         work: Work,
@@ -113,31 +129,51 @@ class NumpyExecutor(abc.ABC):
     ) -> Conf:
         """`work` is that of `multiply`, with the calls of one band."""
         itemsize = p.arithmetic.itemsize
+        work = attrs.evolve(
+            work,
+            flops=work.flops * itemsize / 4,
+            numpy_bytes=work.numpy_bytes + epilogue.passes(p, self.adds_bias) * p.dst_elements * itemsize,
+            calls=work.calls + 12 + 3 * len(p.steps),
+        )
         # Each band reads all the weights again, so bands grow with them.
         band_bytes = max(_BAND_BYTES, 2 * packing.size * itemsize)
-        bands = max(1, ceil_div(self.scratch_bytes(p, p.extent, 1), band_bytes))
+        touched = self.scratch_bytes(p, p.extent, 1) + p.dst_elements * itemsize
+        bands = max(1, ceil_div(touched, band_bytes))
+        work = attrs.evolve(work, calls=work.calls * bands)
+        own_threads = bool(small_product_limit(target.threads))
+        if own_threads:
+            work = attrs.evolve(work, threads=1)
+        # Bands on threads of our own share the copies too, but cost more to start. Where other
+        # layers use BLAS's threads, they must promise a clear gain.
+        team = min(target.threads, math.prod(map(ceil_div, p.extent, (1, *band_multiple))))
+        in_parallel = False
+        if team > 1:
+            shared = attrs.evolve(
+                work,
+                bytes=work.bytes + (team - 1) * packing.size * itemsize,
+                threads=team,
+                numpy_bytes=work.numpy_bytes / team,
+                calls=work.calls / bands * round_up(bands, team) + _HANDOVER_CALLS,
+            )
+            in_parallel = seconds(shared, None) < (1 if own_threads else 0.6) * seconds(work, None)
+            work = shared if in_parallel else work
         return Conf(
             summary=summary,
             executor=self,
             packing=packing,
-            work=attrs.evolve(
-                work,
-                flops=work.flops * itemsize / 4,
-                numpy_bytes=work.numpy_bytes + epilogue.passes(p) * p.dst_elements * itemsize,
-                calls=(work.calls + 12 + 3 * len(p.steps)) * bands,
-            ),
+            work=work,
             packing_work=packing_work(p, packing),
             src_layout=src_layout,
             dst_layout=self.layout,
             takes_dst_views=True,
             band_bytes=band_bytes,
+            parallel_bands=in_parallel,
+            blas_threads=work.threads > 1 and not in_parallel,
             band_multiple=band_multiple,
         )
 
     def _all_buffers(self, p: Problem, extent: Extent) -> list[Shape]:
-        own_sums = any(step.source == "dst" for step in p.steps)
-        sums = self.data_shape(extent, p.out_channels) if own_sums else (0,)
-        return [sums, *self.buffers(p, extent)]
+        return [*self.buffers(p, extent), *[self.data_shape(extent, p.out_channels)] * p.reads_dst]
 
     def _run(
         self,
@@ -149,8 +185,8 @@ class NumpyExecutor(abc.ABC):
         dst: Array,
         operands: Sequence[Array],
         scratch: Array,
-    ) -> None:
-        own_sums, *buffers = carve(scratch, shapes, p.arithmetic.dtype)
-        sums = self.as_data(own_sums) if own_sums.size else dst
-        self.multiply(p, src, weights, sums, buffers)
-        epilogue.finish(p, sums, bias, dst, operands)
+    ) -> Iterator[Call]:
+        buffers = carve(scratch, shapes, weights.dtype)
+        sums = self.as_data(buffers.pop()) if p.reads_dst else dst
+        yield from self.multiply(p, Band(src, weights, bias, sums), buffers)
+        yield from epilogue.calls(p, sums, None if self.adds_bias else bias, dst, operands)

@@ -1,13 +1,22 @@
-"""A grouped matrix product through BLAS, in either layout, and what it costs."""
+"""Matrix products through BLAS, and what they cost."""
 
-import math
+from collections.abc import Iterator
 
 import attrs
 import numpy as np
 
+from primdispatch.arrays.blas import small_product_limit
+from primdispatch.arrays.buffers import Shape, shaped
+from primdispatch.arrays.executor import Permuted, permuted
 from primdispatch.core.cost import Work
+from primdispatch.core.counting import even_block
+from primdispatch.core.implementation import Call
 from primdispatch.core.problem import Layout, Problem
+from primdispatch.core.types import F32
 from primdispatch.desc.dtypes import Array
+
+# The register tile of OpenBLAS's kernel for small products.
+_TILE_ROWS, _TILE_COLUMNS = 6, 64
 
 
 def native_layout(p: Problem) -> Layout:
@@ -15,18 +24,72 @@ def native_layout(p: Problem) -> Layout:
     return p.dst.layout or Layout.CHANNELS_LAST
 
 
-def weights_order(layout: Layout) -> str:
-    return "gdhwio" if layout is Layout.CHANNELS_LAST else "goidhw"
+def panel_width(p: Problem, threads: int) -> int:
+    """Of the panels that channels-last weights are cut into."""
+    suits = p.groups == 1 and p.oc % _TILE_COLUMNS == 0 and small_product_limit(threads)
+    return _TILE_COLUMNS if suits else p.oc
 
 
-def grouped_product(p: Problem, layout: Layout, rows: Array, weights: Array, sums: Array) -> None:
-    """`rows` is (g, pixels, depth) for channels-last, else (n, g, depth, pixels of an image)."""
-    if layout is Layout.CHANNELS_LAST:
-        out: Array = sums.reshape(-1, p.groups, p.oc).swapaxes(0, 1)
-        np.matmul(rows, weights.reshape(p.groups, -1, p.oc), out=out)
-    else:
-        out = sums.transpose(0, 4, 1, 2, 3).reshape(p.batch, p.groups, p.oc, math.prod(p.out_size))
-        np.matmul(weights.reshape(p.groups, p.oc, -1), rows, out=out)
+def packing(p: Problem, layout: Layout, threads: int) -> Permuted:
+    if layout is Layout.CHANNELS_FIRST:
+        return permuted(p, "goidhw")
+    return permuted(p, "gdhwio", panel_width(p, threads))
+
+
+def _piece(depth: int, limit: int) -> int:
+    """Small products add their terms one after another."""
+    return even_block(depth, F32.longest_running_sum) if limit else depth
+
+
+def product(rows: Array, panels: Array, out: Array, limit: int, spare: Array) -> Iterator[Call]:
+    """out (..., m, n) = rows (..., m, k) @ panels (..., n / width, k, width).
+
+    With a `limit`, the work goes to BLAS in products of at most that many multiplications. It
+    runs those on the operands as they are, where it would first repack those of a larger one.
+    A long reduction then needs `spare`, as large as `out`.
+    """
+    *batch, count, depth = rows.shape
+    width = panels.shape[-1]
+    piece = _piece(depth, limit)
+    height = limit // (piece * width) // _TILE_ROWS * _TILE_ROWS or count
+    whole = count - count % height
+    for start in range(0, depth, piece):
+        partial = shaped(spare, out.shape) if start else out
+        weights = panels[..., None, start : start + piece, :]
+        for first, stop, m in ((0, whole, height), (whole, count, count - whole)):
+            if first < stop:
+                blocks = (stop - first) // m
+                left = rows[..., first:stop, start : start + piece].reshape(*batch, 1, blocks, m, -1)
+                target = partial[..., first:stop, :].reshape(*batch, blocks, m, -1, width)
+                yield np.matmul, left, weights, (target.swapaxes(-2, -3).swapaxes(-3, -4))
+        if start:
+            yield np.add, out, partial, out
+
+
+@attrs.frozen
+class GroupedProduct:
+    """`rows` is (pixels, g * depth) for channels-last, else (n, g, depth, pixels of an image)."""
+
+    layout: Layout
+    width: int
+    limit: int
+
+    @classmethod
+    def of(cls, p: Problem, layout: Layout, threads: int) -> "GroupedProduct":
+        width = panel_width(p, threads)
+        return cls(layout, width, small_product_limit(threads) * (width <= _TILE_COLUMNS))
+
+    def spare_shape(self, results: int, depth: int) -> Shape:
+        return (results if _piece(depth, self.limit) < depth else 0,)
+
+    def __call__(self, p: Problem, rows: Array, weights: Array, sums: Array, spare: Array) -> Iterator[Call]:
+        if self.layout is Layout.CHANNELS_FIRST:
+            out: Array = sums.transpose(0, 4, 1, 2, 3).reshape(p.batch, p.groups, p.oc, -1)
+            yield np.matmul, weights.reshape(p.groups, p.oc, -1), rows, out
+        else:
+            rows = rows.reshape(p.pixels, p.groups, -1).swapaxes(0, 1)
+            panels = weights.reshape(p.groups, -1, rows.shape[-1], self.width)
+            yield from product(rows, panels, sums.reshape(p.pixels, p.groups, -1).swapaxes(0, 1), self.limit, spare)
 
 
 def blas_work(count: int, rows: int, depth: int, columns: int, threads: int) -> Work:
@@ -48,4 +111,4 @@ def with_copies(work: Work, p: Problem, elements: float, calls: float) -> Work:
 
 def copy_cost(elements: int, run: int) -> float:
     """Elements of traffic that cost as much as copying these in contiguous runs of `run`."""
-    return elements * (2 + 24 / max(run, 1))
+    return elements * (2 + 14 / max(run, 1))

@@ -1,19 +1,29 @@
 """Copying the source cells that a box of outputs reads, with the padding filled in."""
 
+import functools
 import itertools
 from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 
 from primdispatch.arrays.blocked import Data
+from primdispatch.core.implementation import Call
 from primdispatch.core.problem import Problem
 from primdispatch.desc.dtypes import Array
 
-Copy = Callable[[Array, Array], None]
+Box = tuple[slice, ...]
+Copy = Callable[[Array, Array], Call]  # of (target, source)
+_ALL = slice(None)
 
 
-def numpy_copy(target: Array, source: Array) -> None:
-    np.copyto(target, source, casting="unsafe")
+def numpy_copy(target: Array, source: Array) -> Call:
+    return np.ndarray.__setitem__, target, ..., source
+
+
+def copy_runs(target: Array, source: Array) -> Call:
+    """For one type and contiguous last axes. Taking each run as one item saves a third."""
+    run = np.dtype((np.void, source.shape[-1] * source.itemsize))
+    return numpy_copy(target.view(run), source.view(run))
 
 
 def _runs(window: range, size: int, mode: str) -> Iterator[tuple[slice, slice, int]]:
@@ -43,46 +53,51 @@ def _runs(window: range, size: int, mode: str) -> Iterator[tuple[slice, slice, i
         at += count
 
 
+@functools.lru_cache(maxsize=256)
+def _pieces(
+    windows: tuple[range, ...], sizes: tuple[int, ...], mode: str
+) -> tuple[list[Box], list[list[tuple[slice, slice, int]]]]:
+    """The boxes of zeros, and each axis's runs."""
+    zeros = []
+    for axis, (window, size) in enumerate(zip(windows, sizes, strict=True), start=1):
+        if mode == "zeros" and window.start < 0:
+            zeros.append((_ALL,) * axis + (slice(-window.start),))
+        if mode == "zeros" and window.stop > size:
+            zeros.append((_ALL,) * axis + (slice(max(0, size - window.start), None),))
+    return zeros, [list(_runs(*axis, mode)) for axis in zip(windows, sizes, strict=True)]
+
+
 def gather(
     out: Array,
     src: Data,
     images: slice,
-    windows: Sequence[range],
+    windows: tuple[range, ...],
     mode: str = "zeros",
     copy: Copy = numpy_copy,
-) -> None:
+) -> Iterator[Call]:
     """Fill `out` with `src[images, *windows]`, where the windows may reach past the edges."""
-    sizes = src.shape[1:4]
-    if mode == "zeros":
-        for axis, (window, size) in enumerate(zip(windows, sizes, strict=True), start=1):
-            leading = (slice(None),) * axis
-            if window.start < 0:
-                out[*leading, : -window.start] = 0
-            if window.stop > size:
-                out[*leading, max(0, size - window.start) :] = 0
-    for runs in itertools.product(*map(_runs, windows, sizes, (mode,) * 3)):
-        targets, cells, directions = zip(*runs, strict=True)
-        piece = src[images, *cells]
-        if -1 in directions:
-            piece = piece[:, *(slice(None, None, direction) for direction in directions)]
-        copy(out[:, *targets], piece)
+    zeros, runs = _pieces(windows, src.shape[1:4], mode)
+    for box in zeros:
+        yield np.ndarray.fill, out[box], 0
+    for depth, height, width in itertools.product(*runs):
+        piece = src[images, depth[1], height[1], width[1]]
+        if mode != "zeros":
+            piece = piece[:, :: depth[2], :: height[2], :: width[2]]
+        yield copy(out[:, depth[0], height[0], width[0]], piece)
 
 
-def padded(out: Array, src: Array, p: Problem) -> Array:
+def padded(out: Array, src: Array, p: Problem) -> Iterator[Call]:
     """Fill `out` with the source, starting at the first cell that `p` reads."""
     windows = [range(-pad, size - pad) for pad, size in zip(p.pad_l, out.shape[1:4], strict=True)]
-    gather(out, src, slice(None), windows)
-    return out
+    return gather(out, src, _ALL, tuple(windows))
 
 
 def sliding(source: Array, out_size: Sequence[int], p: Problem) -> Array:
-    """A view (n, od, oh, ow, kd, kh, kw, c) of a source that has its padding."""
+    """A view (n, od, oh, ow, kd, kh, kw, c) of a dense source that has its padding."""
     image, *space, channel = source.strides
     between_outputs = (step * stride for step, stride in zip(space, p.strides, strict=True))
     between_taps = (step * dilation for step, dilation in zip(space, p.dilation, strict=True))
-    return np.lib.stride_tricks.as_strided(
-        source,
-        (source.shape[0], *out_size, *p.kernel, source.shape[-1]),
-        (image, *between_outputs, *between_taps, channel),
-        writeable=False,
-    )
+    shape = (source.shape[0], *out_size, *p.kernel, source.shape[-1])
+    strides = (image, *between_outputs, *between_taps, channel)
+    # The constructor checks the bounds, and takes a tenth of the time of `as_strided`.
+    return np.ndarray(shape, source.dtype, source.ravel(order="K"), 0, strides)

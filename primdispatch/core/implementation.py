@@ -1,7 +1,7 @@
 """The contract between the dispatcher and an algorithm."""
 
-from collections.abc import Callable, Sequence
-from typing import Protocol
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, Protocol
 
 import attrs
 
@@ -14,9 +14,13 @@ from primdispatch.host.isa import Isa
 
 GENERATED = "generated"  # in `Algorithm.executors`: one entry for each row of the ISA table
 
-# run(src, packed weights, bias, dst, operands, scratch). It keeps no state between calls.
-# Data is indexed (n, d, h, w, c) whatever its layout, and has the type of the arithmetic.
-Runner = Callable[[Array, Array, Array | None, Array, Sequence[Array], Array], None]
+# A function and its arguments, which are not to be touched before it is called.
+Call = tuple[Any, ...]
+
+# run(src, packed weights, bias, dst, operands, scratch) gives the calls that compute dst, in order.
+# It makes views but reads no values, so a plan can replay its calls on other arrays. Data is indexed
+# (n, d, h, w, c) whatever its layout.
+Runner = Callable[[Array, Array, Array | None, Array, Sequence[Array], Array], Iterable[Call]]
 
 
 @attrs.frozen
@@ -52,7 +56,9 @@ class Conf:
     src_layout: Layout | None = Layout.CHANNELS_LAST  # None: any strides and type
     dst_layout: Layout | None = Layout.CHANNELS_LAST
     takes_dst_views: bool = False  # a band of a dense destination will do, dense or not
-    band_bytes: int | None = None  # scratch per band at which it runs best
+    band_bytes: int | None = None  # scratch and result of a band, at which it runs best
+    parallel_bands: bool = False  # each thread takes bands of its own
+    blas_threads: bool = False  # else BLAS is held to one
     band_multiple: Triple = (1, 1, 1)  # bands waste least at multiples of this size
 
     def seconds(self, p: Problem, isa: Isa | None) -> float:

@@ -1,6 +1,7 @@
 """The normalised problem: the only view of a convolution that implementations get."""
 
 import enum
+import functools
 import math
 from typing import Self, cast
 
@@ -72,59 +73,68 @@ class Problem:
     one_call: bool
     packs_each_call: bool
 
-    @property
+    @functools.cached_property
     def arithmetic(self) -> Arithmetic:
         if "f64" in (self.weights.dtype, self.dst.dtype):
             return ARITHMETIC["f64"]
         return ARITHMETIC.get(self.src.dtype, F32)
 
-    @property
+    @functools.cached_property
     def has_bias(self) -> bool:
         return self.bias_dtype is not None
 
-    @property
+    @functools.cached_property
+    def reads_dst(self) -> bool:
+        return any(step.source == "dst" for step in self.steps)
+
+    @functools.cached_property
     def in_channels(self) -> int:
         return self.groups * self.ic
 
-    @property
+    @functools.cached_property
     def out_channels(self) -> int:
         return self.groups * self.oc
 
-    @property
+    @functools.cached_property
     def taps(self) -> int:
         return math.prod(self.kernel)
 
-    @property
+    @functools.cached_property
     def extent(self) -> Extent:
         return (self.batch, *self.out_size)
 
-    @property
+    @functools.cached_property
     def pixels(self) -> int:
         """Output positions in the whole batch."""
         return math.prod(self.extent)
 
-    @property
+    @functools.cached_property
     def src_elements(self) -> int:
         return self.batch * math.prod(self.in_size) * self.in_channels
 
-    @property
+    @functools.cached_property
     def dst_elements(self) -> int:
         return self.pixels * self.out_channels
 
-    @property
+    @functools.cached_property
     def weights_elements(self) -> int:
         return self.out_channels * self.ic * self.taps
 
-    @property
+    @functools.cached_property
     def flops(self) -> int:
         """Operations of the direct algorithm."""
         return 2 * self.pixels * self.weights_elements
 
-    @property
+    @functools.cached_property
     def is_padded(self) -> bool:
         """Whether any window reaches outside the source."""
-        windows = (self.window(axis, 0, size) for axis, size in enumerate(self.out_size))
-        return any(w.start < 0 or w.stop > n for w, n in zip(windows, self.in_size, strict=True))
+        axes = zip(self.windows, self.in_size, strict=True)
+        return any(window.start < 0 or window.stop > size for window, size in axes)
+
+    @functools.cached_property
+    def windows(self) -> tuple[range, ...]:
+        """On each axis, the source cells that all outputs together read."""
+        return tuple(self.window(axis, 0, size) for axis, size in enumerate(self.out_size))
 
     def spatial(self, values: Triple) -> tuple[int, ...]:
         """Only the axes that the user gave."""
@@ -141,7 +151,7 @@ class Problem:
         depth, height, width = (len(self.window(a, 0, n)) for a, n in enumerate(extent[1:]))
         return (extent[0], depth, height, width)
 
-    def cut(self, start: Extent, extent: Extent) -> tuple[list[range], Self]:
+    def cut(self, start: Extent, extent: Extent) -> tuple[tuple[range, ...], Self]:
         """The source cells that an output box reads, and its problem on those cells alone.
 
         Zero padding stays padding. In the other modes the cells reach past the source's edges,
@@ -156,7 +166,7 @@ class Problem:
                 for w, size in zip(windows, self.in_size, strict=True)
             ]
         pairs = list(zip(windows, cells, strict=True))
-        return cells, attrs.evolve(
+        return tuple(cells), attrs.evolve(
             self,
             batch=extent[0],
             out_size=extent[1:],

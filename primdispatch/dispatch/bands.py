@@ -1,16 +1,15 @@
 """Cutting a problem into bands of output, so that copies and scratch stay within a budget."""
 
 import bisect
-import itertools
 import math
-from collections.abc import Callable, Iterator
-from typing import cast
+from collections.abc import Callable
+from typing import NamedTuple, cast
 
 import attrs
 
 from primdispatch.arrays.buffers import Shape, carved_bytes
 from primdispatch.core.cost import Work
-from primdispatch.core.counting import ceil_div, even_block, round_up
+from primdispatch.core.counting import ceil_div, round_up
 from primdispatch.core.implementation import Conf
 from primdispatch.core.problem import Extent, Layout, Problem, Tensor, Triple
 from primdispatch.host.isa import Isa
@@ -19,8 +18,13 @@ DEFAULT_MAX_SCRATCH = 60 << 20  # leaves room under 64 MiB for NumPy's own small
 _STAGED_BAND_BYTES = 12 << 20  # copies of this size are still in the last cache when they are read
 
 
-@attrs.frozen(cache_hash=True)
-class Staged:
+class Limits(NamedTuple):
+    threads: int  # that really run
+    planned_threads: int  # that bands and blocks are cut for
+    scratch: int
+
+
+class Staged(NamedTuple):
     """Which arrays the executor cannot take as they are, so that they pass through a copy."""
 
     src: bool
@@ -36,8 +40,9 @@ class Staged:
 class Bands:
     extent: Extent  # of one band
     buffers: tuple[Shape, ...]  # flat, for the source, the destination and each operand
-    scratch_bytes: int
+    scratch_bytes: int  # of one band
     count: int
+    in_parallel: bool
 
 
 def expected_staging(p: Problem, conf: Conf) -> Staged:
@@ -78,49 +83,62 @@ def plan_bands(p: Problem, conf: Conf, staged: Staged, threads: int, budget: int
         own = conf.executor.scratch_bytes(p, extent, threads)
         return own + copies * carved_bytes(buffers(extent), p.arithmetic.itemsize)
 
-    preferred = conf.band_bytes or (_STAGED_BAND_BYTES if staged.any else budget)
-    if not conf.band_bytes and staged.any:
-        preferred += conf.executor.scratch_bytes(p, p.extent, threads)
-    extent = (
-        _largest(p.extent, scratch, min(preferred, budget), conf.band_multiple)
-        or _largest(p.extent, scratch, budget, conf.band_multiple)
-        or (1, 1, 1, 1)
-    )
+    def touched(extent: Extent) -> int:
+        return scratch(extent) + math.prod(extent) * p.out_channels * p.arithmetic.itemsize
+
+    # Threads could meet in one block of a blocked destination.
+    in_parallel = conf.parallel_bands and p.dst.layout is not None
+    team = threads if in_parallel else 1
+    best = None
+    if conf.band_bytes:
+        best = _largest(p.extent, touched, min(conf.band_bytes, budget // team), conf.band_multiple, team)
+    elif staged.any:
+        wanted = _STAGED_BAND_BYTES + conf.executor.scratch_bytes(p, p.extent, threads)
+        best = _largest(p.extent, scratch, min(wanted, budget), conf.band_multiple, 1)
+    extent = best or _largest(p.extent, scratch, budget, conf.band_multiple, 1) or (1, 1, 1, 1)
     count = math.prod(ceil_div(n, max(size, 1)) for n, size in zip(p.extent, extent, strict=True))
-    return Bands(extent, buffers(extent), scratch(extent), count)
+    return Bands(extent, buffers(extent), scratch(extent), count, in_parallel and count > 1)
 
 
 def _largest(
-    whole: Extent, scratch: Callable[[Extent], int], budget: int, multiples: Triple
+    whole: Extent, size_of: Callable[[Extent], int], budget: int, multiples: Triple, team: int
 ) -> Extent | None:
-    """Whole images if they fit, else whole planes, whole rows, or a part of one row."""
-    if scratch(whole) <= budget:
+    """Whole images if they fit, else whole planes, whole rows, or a part of one row.
+
+    Where it can, it makes the number of bands a multiple of `team`.
+    """
+    if team == 1 and size_of(whole) <= budget:
         return whole
     for axis, size in enumerate(whole):
 
         def box(count: int, axis: int = axis) -> Extent:
             return cast(Extent, (1,) * axis + (count,) + whole[axis + 1 :])
 
-        if size > 1 and scratch(box(1)) <= budget:
-            most = 1 + bisect.bisect(range(2, size), budget, key=lambda n: scratch(box(n)))
+        if size > 1 and size_of(box(1)) <= budget:
+            most = 1 + bisect.bisect(range(2, size + 1), budget, key=lambda n: size_of(box(n)))
             multiple = multiples[axis - 1] if axis and most >= multiples[axis - 1] else 1
-            even = round_up(even_block(size, most - most % multiple), multiple)
-            return box(next((n for n in (even, most) if scratch(box(n)) <= budget), 1))
+            count = ceil_div(size, most if most == size else most - most % multiple)
+            count = round_up(count, team // math.gcd(team, math.prod(whole[:axis])))
+            even = min(size, round_up(ceil_div(size, count), multiple))
+            return box(next((n for n in (even, most) if size_of(box(n)) <= budget), 1))
     return None
 
 
-def boxes(whole: Extent, band: Extent) -> Iterator[tuple[Extent, Extent]]:
-    """(start, extent) of each band."""
-    for start in itertools.product(*map(range, (0,) * 4, whole, band)):
-        extent = (min(size, n - at) for at, size, n in zip(start, band, whole, strict=True))
-        yield cast(Extent, start), cast(Extent, tuple(extent))
+def box_at(whole: Extent, band: Extent, index: int) -> tuple[Extent, Extent]:
+    """(start, extent) of one band."""
+    start: list[int] = []
+    for n, size in zip(whole[::-1], band[::-1], strict=True):
+        index, at = divmod(index, ceil_div(n, size))
+        start.insert(0, at * size)
+    extent = (min(size, n - at) for at, size, n in zip(start, band, whole, strict=True))
+    return cast(Extent, tuple(start)), cast(Extent, tuple(extent))
 
 
 def staging_work(p: Problem, staged: Staged, bands: Bands, isa: Isa | None, threads: int) -> Work:
     results = staged.dst + sum(staged.operands)
     source = staged.src * bands.count * math.prod(p.window_extent(bands.extent)) * p.in_channels
     copied = (source + results * p.dst_elements) * p.arithmetic.itemsize
-    calls = bands.count * (20 + 4 * results) if staged.any or bands.count > 1 else 0
+    calls = bands.count * (8 + 6 * (staged.src + results)) if staged.any or bands.count > 1 else 0
     if isa:
         return Work(bytes=1.5 * copied, threads=threads, calls=calls)
     return Work(numpy_bytes=5 * copied, calls=calls)

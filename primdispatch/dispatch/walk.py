@@ -12,6 +12,7 @@ from primdispatch.desc.attr import Attr
 from primdispatch.dispatch import acl, entries
 from primdispatch.dispatch.bands import (
     DEFAULT_MAX_SCRATCH,
+    Limits,
     expected_staging,
     plan_bands,
     staging_work,
@@ -46,21 +47,19 @@ def scratch_budget(attr: Attr) -> int:
 
 def execution_of(candidate: Candidate, p: Problem, attr: Attr) -> Execution:
     assert candidate.conf
-    return Execution(
-        p,
-        candidate.conf,
-        candidate.entry.isa,
-        threads=threads_of(attr),
-        deterministic=attr.deterministic,
-        budget=scratch_budget(attr),
-    )
+    limits = Limits(min(threads_of(attr), core_budget()), _planned_threads(attr), scratch_budget(attr))
+    return Execution(p, candidate.conf, candidate.entry.isa, limits)
+
+
+def _planned_threads(attr: Attr) -> int:
+    return 1 if attr.deterministic else threads_of(attr)
 
 
 def ask_all(algorithms: tuple[Algorithm, ...], p: Problem, attr: Attr) -> list[Candidate]:
     """Every entry's own answer, before any is compared with another."""
     listed = entries.expand(algorithms)
     entries.check_names(listed, attr)
-    threads = 1 if attr.deterministic else threads_of(attr)
+    threads = _planned_threads(attr)
     for_all = tuple(entries.problem_refusals(p, attr))
     for_executor = functools.cache(lambda isa: tuple(entries.executor_refusals(isa, p, attr)))
 

@@ -10,10 +10,10 @@ import attrs
 import numpy as np
 
 from primdispatch.arrays.buffers import Shape
-from primdispatch.arrays.executor import NumpyExecutor, permuted
+from primdispatch.arrays.executor import Band, NumpyExecutor, permuted
 from primdispatch.arrays.windows import padded, sliding
 from primdispatch.core.cost import Work
-from primdispatch.core.implementation import GENERATED, Algorithm, Conf, Target
+from primdispatch.core.implementation import GENERATED, Algorithm, Call, Conf, Target
 from primdispatch.core.problem import Extent, Layout, Problem
 from primdispatch.core.reason import Reason, Refusal, unsupported
 from primdispatch.core.types import running_sum_refusals
@@ -34,13 +34,15 @@ class _NumpyExecutor(NumpyExecutor):
         return p.taps * min(_ROW_ELEMENTS, extent[3] * p.groups) * p.arithmetic.itemsize
 
     def multiply(
-        self, p: Problem, src: Array, weights: Array, sums: Array, buffers: list[Array]
-    ) -> None:
-        windows = sliding(padded(self.as_data(buffers[0]), src, p), p.out_size, p)
+        self, p: Problem, band: Band, buffers: list[Array]
+    ) -> Iterator[Call]:
+        src, weights, _, sums = band
+        yield from padded(self.as_data(buffers[0]), src, p)
+        windows = sliding(self.as_data(buffers[0]), p.out_size, p)
         weights = weights.reshape(p.oc, *p.kernel, p.groups)
         sums = sums.reshape(*p.extent, p.groups, p.oc)
         for multiple, taps in enumerate(weights):
-            self._filter(p, windows, taps, sums[..., multiple])
+            yield self._filter, p, windows, taps, sums[..., multiple]
 
     def _filter(self, p: Problem, windows: Array, taps: Array, sums: Array) -> None:
         width, merged = p.out_size[2], min(p.out_size[2], _ROW_ELEMENTS // p.groups)
@@ -55,7 +57,7 @@ class _NumpyExecutor(NumpyExecutor):
             np.einsum("ndhwzyxc,zyxwc->ndhwc", windows[:, :, :, part], row, out=sums[:, :, :, part])
 
 
-def _numpy_conf(p: Problem) -> Conf:
+def _numpy_conf(p: Problem, target: Target) -> Conf:
     layout = p.dst.layout or Layout.CHANNELS_LAST
     if layout is Layout.CHANNELS_FIRST:
         run = p.out_size[2] if p.strides[2] == 1 else 8
@@ -63,7 +65,7 @@ def _numpy_conf(p: Problem) -> Conf:
         run = 8 if p.oc > 1 else p.groups * (p.out_size[2] if p.strides[2] == 1 else 1)
     elements = 2 * p.src_elements + p.dst_elements * p.taps * (0.8 + 30 / run)
     work = Work(numpy_bytes=elements * p.arithmetic.itemsize, calls=14 + 6 * p.oc)
-    return _NumpyExecutor(layout).conf(p, "einsum over sliding windows", permuted(p, "oidhwg"), work)
+    return _NumpyExecutor(layout).conf(p, target, "einsum over sliding windows", permuted(p, "oidhwg"), work)
 
 
 def _refusals(p: Problem) -> Iterator[Reason]:
@@ -75,7 +77,7 @@ def _refusals(p: Problem) -> Iterator[Reason]:
 def init_conf(p: Problem, target: Target) -> Conf | Refusal:
     if reasons := tuple(_refusals(p)):
         return reasons
-    return channelwise_conf(p, target, target.isa) if target.isa else _numpy_conf(p)
+    return channelwise_conf(p, target, target.isa) if target.isa else _numpy_conf(p, target)
 
 
 ALGORITHM = Algorithm("depthwise", (GENERATED, "numpy"), init_conf)

@@ -15,15 +15,14 @@ import numpy as np
 from primdispatch.arrays import gemm
 from primdispatch.arrays.buffers import Shape
 from primdispatch.arrays.direct import direct_sums
-from primdispatch.arrays.executor import NumpyExecutor, flush_subnormals, weights_shape
+from primdispatch.arrays.executor import Band, NumpyExecutor, flush_subnormals, weights_shape
 from primdispatch.arrays.windows import padded
 from primdispatch.core.cost import Work
 from primdispatch.core.counting import ceil_div
-from primdispatch.core.implementation import Algorithm, Conf, Target
+from primdispatch.core.implementation import Algorithm, Call, Conf, Target
 from primdispatch.core.problem import Extent, Problem, Triple
 from primdispatch.core.reason import Reason, Refusal, unsupported
 from primdispatch.desc.dtypes import NUMPY_DTYPES, Array
-from primdispatch.host.cpu import core_budget
 
 _MAX_SPECTRA_BYTES = 1 << 30
 _FEW_PRODUCTS = 64  # up to this many channel pairs a group, element-wise products beat BLAS
@@ -89,7 +88,6 @@ class _Packing:
 class _Executor(NumpyExecutor):
     packing: _Packing
     outputs: Triple  # of one block
-    threads: int
 
     def grid(self, extent: Extent) -> Triple:
         return cast(Triple, tuple(map(ceil_div, extent[1:], self.outputs)))
@@ -104,24 +102,26 @@ class _Executor(NumpyExecutor):
         return values * (2 * p.in_channels + 3 * p.out_channels) * p.arithmetic.itemsize
 
     def multiply(
-        self, p: Problem, src: Array, weights: Array, sums: Array, buffers: list[Array]
-    ) -> None:
+        self, p: Problem, band: Band, buffers: list[Array]
+    ) -> Iterator[Call]:
+        yield from padded(buffers[0].transpose(0, 2, 3, 4, 1), band.src, p)
+        yield self._convolve, p, buffers[0], band.src, band.weights, band.sums
+
+    def _convolve(self, p: Problem, source: Array, src: Array, weights: Array, sums: Array) -> None:
         import scipy.fft
 
-        source, grid, lengths = buffers[0], self.grid(p.extent), self.packing.lengths
-        padded(source.transpose(0, 2, 3, 4, 1), src, p)
+        grid, lengths = self.grid(p.extent), self.packing.lengths
         image, channel, *steps = source.strides
         hops = (math.prod(axis) for axis in zip(steps, self.outputs, p.strides, strict=True))
         blocks = np.lib.stride_tricks.as_strided(
             source, (p.in_channels, p.batch, *grid, *lengths), (channel, image, *hops, *steps)
         )
         axes, sizes = _axes(lengths, 5)
-        workers = min(self.threads, core_budget())
         spectra, plain = self.packing.parts(weights)
-        signal = scipy.fft.rfftn(blocks, axes=axes, workers=workers)
+        signal = scipy.fft.rfftn(blocks, axes=axes)
         mixed = self._mix(signal.reshape(p.groups, p.ic, -1, _frequencies(lengths)), spectra)
         mixed = mixed.reshape(p.out_channels, *signal.shape[1:])
-        result = scipy.fft.irfftn(mixed, sizes, axes=axes, overwrite_x=True, workers=workers)
+        result = scipy.fft.irfftn(mixed, sizes, axes=axes, overwrite_x=True)
         # A NaN or Inf anywhere in a block reaches its zero frequency, and all of its outputs.
         spoilt = ~np.isfinite(result.sum(axis=(0, 5, 6, 7)))
 
@@ -159,7 +159,7 @@ def _conf(p: Problem, target: Target, growth: int) -> Conf:
         outputs.append((lengths[-1] - span) // stride + 1)
     block, per_block = cast(Triple, tuple(lengths)), cast(Triple, tuple(outputs))
     packing = _Packing(weights_shape(p), p.arithmetic.name, block, p.dilation)
-    executor = _Executor(gemm.native_layout(p), packing=packing, outputs=per_block, threads=target.threads)
+    executor = _Executor(gemm.native_layout(p), packing=packing, outputs=per_block)
 
     grid = math.prod(executor.grid(p.extent))
     points, frequencies = math.prod(block), _frequencies(block)
@@ -171,12 +171,12 @@ def _conf(p: Problem, target: Target, growth: int) -> Conf:
     else:
         mixing, mixed = Work(), 5 * p.batch * grid * frequencies * pairs
     work = Work(
-        flops=p.batch * grid * channels * per_transform + mixing.flops * target.threads,
-        threads=(1 + target.threads) / 2,
+        flops=p.batch * grid * channels * per_transform + mixing.flops,
     )
     copied = 4 * (p.src_elements + p.dst_elements) + p.batch * grid * points * p.out_channels + mixed
     conf = executor.conf(
         p,
+        target,
         f"overlap-save in blocks of {'x'.join(map(str, p.spatial(block)))}",
         packing,
         gemm.with_copies(work, p, copied, calls=80 + 8 * grid),

@@ -1,13 +1,12 @@
 """The definition, in float64, for every valid problem. It is there to be read and trusted."""
 
-import functools
 import math
-from collections.abc import Sequence
 
 import attrs
 import numpy as np
 
 from primdispatch.arrays import epilogue
+from primdispatch.arrays.blas import small_product_limit
 from primdispatch.arrays.direct import direct_sums
 from primdispatch.arrays.executor import packing_work, permuted, weights_shape
 from primdispatch.core.cost import Work
@@ -16,18 +15,12 @@ from primdispatch.core.problem import Extent, Problem
 from primdispatch.desc.dtypes import Array
 
 
-def _run(
-    p: Problem,
-    src: Array,
-    weights: Array,
-    bias: Array | None,
-    dst: Array,
-    operands: Sequence[Array],
-    scratch: Array,
+def _convolve(
+    p: Problem, src: Array, weights: Array, bias: Array | None, dst: Array, *operands: Array
 ) -> None:
     sums = np.empty(dst.shape, np.float64)
     direct_sums(p, src, weights.reshape(weights_shape(p)), sums)
-    epilogue.finish(p, sums, bias, dst, operands)
+    epilogue.finish(p, sums, bias, dst, *operands)
 
 
 @attrs.frozen
@@ -38,7 +31,9 @@ class _Executor:
         return 8 * (math.prod(extent) * per_pixel + one_tap)
 
     def build(self, p: Problem, threads: int) -> Runner:
-        return functools.partial(_run, p)
+        return lambda src, weights, bias, dst, operands, _: [
+            (_convolve, p, src, weights, bias, dst, *operands)
+        ]
 
 
 def init_conf(p: Problem, target: Target) -> Conf:
@@ -57,6 +52,7 @@ def init_conf(p: Problem, target: Target) -> Conf:
         src_layout=None,
         dst_layout=None,
         takes_dst_views=True,
+        blas_threads=not small_product_limit(target.threads),
         band_bytes=16 << 20,
     )
 

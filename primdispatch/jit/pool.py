@@ -133,8 +133,12 @@ class Job:
         if _pool.threads < threads:
             _pool.grow(threads)
 
-    def __call__(self, *arrays: Array | None, scratch: Array | None = None) -> None:
-        self._launch(_words(id(scratch if scratch is not None else _NO_SCRATCH), *map(id, arrays)))
+    def __call__(self, *arrays: Array | None) -> None:
+        self.with_scratch(_NO_SCRATCH, *arrays)
+
+    def with_scratch(self, *arrays: Array | None) -> None:
+        """The first array is the scratch."""
+        self._launch(_words(*map(id, arrays)))
 
     def bound(self, scratch_bytes: int, *others: Array | None) -> Callable[[Array, Array], None]:
         """The quickest way to run it again and again, with only the first two arrays changing."""

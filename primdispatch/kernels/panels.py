@@ -1,5 +1,6 @@
 """Weights packed for the micro-kernel: panels of a few vectors of output channels."""
 
+import functools
 from collections.abc import Iterator
 
 import attrs
@@ -19,7 +20,7 @@ from primdispatch.jit.values import Index, Int
 from primdispatch.kernels.reorder import load_transposed
 
 
-@attrs.frozen
+@attrs.frozen(cache_hash=True)
 class Panels:
     """Stored as [group][panel][tap][ic][channel of the panel].
 
@@ -80,16 +81,23 @@ class Panels:
         return Work(flops=10 * self.size, bytes=7 * self.size, threads=threads, calls=12)
 
     def pack(self, weights: Array, packed: Array, threads: int) -> None:
-        ic = self.shape[2]
-        taps = self.depth // ic
-        in_order = weights.transpose(0, 1, 3, 4, 5, 2)
-        if in_order.flags.c_contiguous and weights.dtype == np.float32:
-            weights, ic, taps = in_order, self.depth, 1
-        else:
-            weights = np.ascontiguousarray(weights, np.float32)
-        values = {"oc": self.oc, "ic": ic, "taps": taps, "width": self.width, "panels": self.count}
-        tasks = self.shape[0] * self.count
-        Job(_Pack(self.isa), values, tasks=tasks, threads=threads)(weights, packed)
+        weights, taps_last = dense_weights(weights)
+        _pack_job(self, taps_last, threads)(weights, packed)
+
+
+def dense_weights(weights: Array) -> tuple[Array, bool]:
+    """As f32, either [oc][tap][ic] or, if the flag is set, [oc][ic][tap]. Those are not copied."""
+    taps_first = weights.transpose(0, 1, 3, 4, 5, 2)
+    if taps_first.flags.c_contiguous and weights.dtype == np.float32:
+        return taps_first, False
+    return np.ascontiguousarray(weights, np.float32), True
+
+
+@functools.lru_cache(maxsize=128)
+def _pack_job(panels: Panels, taps_last: bool, threads: int) -> Job:
+    ic = panels.shape[2] if taps_last else panels.depth
+    values = {"oc": panels.oc, "ic": ic, "taps": panels.depth // ic, "width": panels.width, "panels": panels.count}
+    return Job(_Pack(panels.isa), values, tasks=panels.shape[0] * panels.count, threads=threads)
 
 
 @attrs.frozen

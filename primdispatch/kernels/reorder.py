@@ -8,6 +8,7 @@ import numpy as np
 
 from primdispatch.arrays.windows import numpy_copy
 from primdispatch.core.counting import ceil_div
+from primdispatch.core.implementation import Call
 from primdispatch.desc.dtypes import Array
 from primdispatch.host.isa import Isa
 from primdispatch.jit.builder import Builder
@@ -93,26 +94,23 @@ def _copy_square(
             k.store(row, k.load(square + index * k.lanes), mask)
 
 
-def generated_copy(isa: Isa, threads: int, target: Array, source: Array) -> None:
+def generated_copy(isa: Isa, threads: int, target: Array, source: Array) -> Call:
     """Copy (n, d, h, w, c) data. NumPy is as quick unless the copy transposes f32."""
     job = None
-    if target.size >= _SMALLEST and source.shape == target.shape:
-        job = _job(isa, threads, target.shape, *((a.dtype, a.strides) for a in (target, source)))
+    if target.size >= _SMALLEST and source.shape == target.shape and source.dtype == target.dtype == np.float32:
+        job = _job(isa, threads, target.shape, target.strides, source.strides)
     if job is None:
-        numpy_copy(target, source)
-    elif target.strides[4] == 4:
-        job(source, target)
-    else:
-        job(target, source)
+        return numpy_copy(target, source)
+    return (job, source, target) if target.strides[4] == 4 else (job, target, source)
 
 
 @functools.lru_cache(maxsize=64)
 def _job(
-    isa: Isa, threads: int, shape: tuple[int, ...], *sides: tuple[np.dtype, tuple[int, ...]]
+    isa: Isa, threads: int, shape: tuple[int, ...], *sides: tuple[int, ...]
 ) -> Job | None:
-    if any(dtype != np.float32 or any(s % 4 for s in strides) for dtype, strides in sides):
+    if any(stride % 4 for strides in sides for stride in strides):
         return None
-    target, source = ([stride // 4 for stride in strides] for _, strides in sides)
+    target, source = ([stride // 4 for stride in strides] for strides in sides)
     to_planes = target[4] != 1
     planes, pixels = (target, source) if to_planes else (source, target)
     axes = [(n, a, b) for n, a, b in zip(shape[:4], planes, pixels, strict=False) if n > 1]
@@ -139,4 +137,4 @@ def _job(
     for axis, outer in enumerate([*reversed(axes), *[(1, 0, 0)] * _OUTER_AXES][:_OUTER_AXES]):
         values |= zip((f"size{axis}", f"planes_step{axis}", f"pixels_step{axis}"), outer, strict=True)
     tasks = values["channel_blocks"] * values["pixel_blocks"] * math.prod(n for n, _, _ in axes)
-    return Job(_Transpose(isa, to_planes, record), values, tasks=tasks, threads=threads)
+    return Job(_Transpose(isa, to_planes, record), values, tasks=tasks, threads=threads, reversible=True)

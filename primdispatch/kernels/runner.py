@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping, Sequence
 
 import attrs
 
-from primdispatch.core.implementation import Runner
+from primdispatch.core.implementation import Call, Runner
 from primdispatch.core.problem import Extent, Problem
 from primdispatch.desc.dtypes import Array
 from primdispatch.jit.cache import Spec
@@ -33,8 +33,8 @@ class GeneratedRunner:
         dst: Array,
         operands: Sequence[Array],
         scratch: Array,
-    ) -> None:
-        self.job(src, dst, weights, bias, *operands, scratch=scratch)
+    ) -> list[Call]:
+        return [(self.job.with_scratch, scratch, src, dst, weights, bias, *operands)]
 
     def bound(self, weights: Array, bias: Array | None) -> Callable[[Array, Array], None]:
         """For a plan without operands. Only the addresses of (src, dst) are read."""

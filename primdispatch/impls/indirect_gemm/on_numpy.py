@@ -2,14 +2,15 @@
 
 import itertools
 import math
+from collections.abc import Iterator
 
 import attrs
 import numpy as np
 
 from primdispatch.arrays import gemm
 from primdispatch.arrays.buffers import Shape
-from primdispatch.arrays.executor import NumpyExecutor, permuted
-from primdispatch.core.implementation import Conf, Target
+from primdispatch.arrays.executor import Band, NumpyExecutor, permuted
+from primdispatch.core.implementation import Call, Conf, Target
 from primdispatch.core.problem import Extent, Problem
 from primdispatch.desc.dtypes import Array
 
@@ -40,27 +41,32 @@ class _Executor(NumpyExecutor):
         return 32 * math.prod(extent)
 
     def multiply(
-        self, p: Problem, src: Array, weights: Array, sums: Array, buffers: list[Array]
-    ) -> None:
-        source, picked, product, subtotal = buffers
-        src, p = _without_unread_cells(src, p)
-        zero_row = src.size // p.in_channels
-        np.copyto(source[:zero_row].reshape(src.shape), src, casting="unsafe")
-        source[zero_row] = 0
+        self, p: Problem, band: Band, buffers: list[Array]
+    ) -> Iterator[Call]:
+        yield _multiply, p, band.src, band.weights, band.sums, *buffers
 
-        rows = picked.reshape(-1, p.groups, p.ic).swapaxes(0, 1)
-        taps = zip(
-            itertools.product(*map(range, p.kernel)), weights.reshape(p.taps, -1), strict=True
-        )
-        for first in range(0, p.taps, _TAPS_PER_SUBTOTAL):
-            total = subtotal if first else sums
-            for index, (tap, matrix) in enumerate(itertools.islice(taps, _TAPS_PER_SUBTOTAL)):
-                np.take(source, _table(p, tap, zero_row), axis=0, out=picked, mode="clip")
-                gemm.grouped_product(p, self.layout, rows, matrix, product if index else total)
-                if index:
-                    total += product
-            if first:
-                sums += subtotal
+
+def _multiply(p: Problem, src: Array, weights: Array, sums: Array, *buffers: Array) -> None:
+    source, picked, product, subtotal = buffers
+    src, p = _without_unread_cells(src, p)
+    zero_row = src.size // p.in_channels
+    source[:zero_row].reshape(src.shape)[...] = src
+    source[zero_row] = 0
+
+    def by_group(pixels: Array) -> Array:
+        return pixels.reshape(p.pixels, p.groups, -1).swapaxes(0, 1)
+
+    matrices = weights.reshape(p.taps, p.groups, p.ic, p.oc)
+    taps = zip(itertools.product(*map(range, p.kernel)), matrices, strict=True)
+    for first in range(0, p.taps, _TAPS_PER_SUBTOTAL):
+        total = subtotal if first else sums
+        for index, (tap, matrix) in enumerate(itertools.islice(taps, _TAPS_PER_SUBTOTAL)):
+            np.take(source, _table(p, tap, zero_row), axis=0, out=picked, mode="clip")
+            np.matmul(by_group(picked), matrix, out=by_group(product if index else total))
+            if index:
+                total += product
+        if first:
+            sums += subtotal
 
 
 def _without_unread_cells(src: Array, p: Problem) -> tuple[Array, Problem]:
@@ -74,6 +80,7 @@ def numpy_conf(p: Problem, target: Target) -> Conf:
     copied = 2 * p.src_elements + p.taps * per_tap + 2 * (p.taps - 1) * p.dst_elements
     return _Executor().conf(
         p,
+        target,
         f"{p.taps} gathered BLAS products",
         permuted(p, "dhwgio"),
         gemm.with_copies(work, p, copied, calls=10 + 20 * p.taps),

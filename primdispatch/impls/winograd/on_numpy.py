@@ -2,36 +2,49 @@
 
 import functools
 import math
+from collections.abc import Iterator
 
 import attrs
 import numpy as np
 
 from primdispatch.arrays import gemm
-from primdispatch.arrays.buffers import Shape
+from primdispatch.arrays.blas import blas_threads
+from primdispatch.arrays.buffers import Shape, read_only, shaped
 from primdispatch.arrays.direct import direct_sums
-from primdispatch.arrays.executor import NumpyExecutor, flush_subnormals
-from primdispatch.arrays.windows import padded
+from primdispatch.arrays.executor import Band, NumpyExecutor, flush_subnormals
+from primdispatch.arrays.windows import copy_runs, numpy_copy, padded
 from primdispatch.core.counting import ceil_div
-from primdispatch.core.implementation import Conf, Target
-from primdispatch.core.problem import Extent, Problem
+from primdispatch.core.implementation import Call, Conf, Target
+from primdispatch.core.problem import Extent, Layout, Problem
 from primdispatch.desc.dtypes import NUMPY_DTYPES, Array
 from primdispatch.impls.winograd.transforms import transforms
+
+# Multiplied by this, a product overflows before any output that is made from it does.
+_ALARM = 4096
 
 
 @functools.cache
 def _kronecker(tile: int, dtype: str) -> tuple[Array, ...]:
+    """For the source, the weights and the products.
+
+    The last has one more column, which adds the bias, and one more row, which is finite only
+    where all of a tile's products are.
+    """
     t = transforms(tile)
-    return tuple(np.kron(m, m).astype(NUMPY_DTYPES[dtype]) for m in (t.source, t.weights, t.sums))
+    back = np.pad(np.kron(t.sums, t.sums), ((0, 1), (0, 1)), constant_values=((0, _ALARM), (0, 1)))
+    matrices = (np.kron(t.source, t.source), np.kron(t.weights, t.weights), back)
+    return tuple(read_only(matrix.astype(NUMPY_DTYPES[dtype])) for matrix in matrices)
 
 
 @attrs.frozen
 class _Packing:
-    """The nine taps as (ic, oc) matrices, then one such matrix for each tile position."""
+    """The nine taps as (ic, oc) matrices, then one such matrix, in panels, for each position."""
 
     tile: int
     ic: int
     oc: int
     dtype: str
+    width: int
 
     @property
     def shape(self) -> Shape:
@@ -43,15 +56,18 @@ class _Packing:
 
     def pack(self, weights: Array, packed: Array, threads: int) -> None:
         matrices = packed.reshape(-1, self.ic * self.oc)
-        taps = matrices[:9].reshape(3, 3, self.ic, self.oc)
-        np.copyto(taps, weights[0, :, :, 0].transpose(2, 3, 1, 0), casting="unsafe")
+        taps = matrices[:9].reshape(9, self.ic, self.oc)
+        taps[...] = weights.reshape(self.oc, self.ic, 9).T
         flush_subnormals(taps.reshape(-1), self.dtype)
-        np.matmul(_kronecker(self.tile, self.dtype)[1], matrices[:9], out=matrices[9:])
+        panels = taps.reshape(9, self.ic, -1, self.width).swapaxes(1, 2).reshape(9, -1)
+        with blas_threads(1):  # its threads would go on spinning beside ours
+            np.matmul(_kronecker(self.tile, self.dtype)[1], panels, out=matrices[9:])
 
 
 @attrs.frozen(kw_only=True)
 class _Executor(NumpyExecutor):
     tile: int
+    product: gemm.GroupedProduct
 
     def grid(self, extent: Extent) -> tuple[int, int, int]:
         return (extent[0], ceil_div(extent[2], self.tile), ceil_div(extent[3], self.tile))
@@ -59,61 +75,57 @@ class _Executor(NumpyExecutor):
     def buffers(self, p: Problem, extent: Extent) -> list[Shape]:
         images, rows, columns = self.grid(extent)
         source = (images, 1, rows * self.tile + 2, columns * self.tile + 2, p.ic)
-        stage = ((self.tile + 2) ** 2 * images * rows * columns * max(p.ic, p.oc),)
-        return [source, stage, stage]
+        stage = (((self.tile + 2) ** 2 + 1) * images * rows * columns * max(p.ic, p.oc),)
+        return [source, stage, stage, self.product.spare_shape(stage[0], p.ic)]
 
     def temporary_bytes(self, p: Problem, extent: Extent) -> int:
         return math.prod(extent) * (p.ic + p.oc) * p.arithmetic.itemsize  # for `direct_sums`
 
-    def multiply(
-        self, p: Problem, src: Array, weights: Array, sums: Array, buffers: list[Array]
-    ) -> None:
-        source, ping, pong = buffers
+    def multiply(self, p: Problem, band: Band, buffers: list[Array]) -> Iterator[Call]:
+        src, weights, bias, sums = band
+        source, ping, pong, spare = buffers
         tile, side, grid = self.tile, self.tile + 2, self.grid(p.extent)
-        count, matrices = math.prod(grid), weights.reshape(-1, p.ic, p.oc)
+        positions, count, matrices = side**2, math.prod(grid), weights.reshape(-1, p.ic, p.oc)
         to_products, _, to_outputs = _kronecker(tile, p.arithmetic.name)
 
-        def shaped(buffer: Array, *shape: int) -> Array:
-            return buffer[: math.prod(shape)].reshape(shape)
-
-        image, _, row, column, channel = padded(source, src, p).strides
+        yield from padded(source, src, p)
+        image, _, row, column, channel = source.strides
         strides = (row, column, image, row * tile, column * tile, channel)
-        tiles = shaped(ping, side, side, *grid, p.ic)
-        np.copyto(tiles, np.ndarray(tiles.shape, source.dtype, source.data, 0, strides))
-        spread = shaped(pong, side**2, count, p.ic)
-        np.matmul(to_products, tiles.reshape(side**2, -1), out=spread.reshape(side**2, -1))
-        products = np.matmul(spread, matrices[9:], out=shaped(ping, side**2, count, p.oc))
-        outputs = shaped(pong, tile**2, count * p.oc)
-        np.matmul(to_outputs, products.reshape(side**2, -1), out=outputs)
+        tiles = shaped(ping, (side, side, *grid, p.ic))
+        yield copy_runs(tiles, np.ndarray(tiles.shape, source.dtype, source, 0, strides))
+        spread = shaped(pong, (positions, count, p.ic))
+        yield np.matmul, to_products, tiles.reshape(positions, -1), spread.reshape(positions, -1)
 
-        # A NaN or Inf has spread over whole tiles, beyond the windows that hold it.
-        if np.isfinite(np.vdot(outputs, outputs)) or np.isfinite(outputs).all():
-            self._scatter(outputs.reshape(tile, tile, *grid, p.oc), sums[:, 0])
-        else:
-            taps = matrices[:9].reshape(1, 1, 3, 3, p.ic, p.oc).transpose(0, 5, 4, 1, 2, 3)
-            direct_sums(p, src, taps, sums)
+        products = shaped(ping, (positions + 1, count, p.oc))
+        panels = matrices[9:].reshape(positions, -1, p.ic, self.product.width)
+        yield from gemm.product(spread, panels, products[:-1], self.product.limit, spare)
+        yield np.ndarray.__setitem__, products[-1], ..., 0 if bias is None else bias
+        outputs = shaped(pong, (tile**2 + 1, count * p.oc))
+        yield np.matmul, to_outputs, products.reshape(positions + 1, -1), outputs
 
-    def _scatter(self, outputs: Array, sums: Array) -> None:
-        """Whole tiles go in one copy, and those cut by the bottom or right edge in three more."""
+        # Tiles that reach past the bottom or right edge make a detour through a buffer.
+        tiles = outputs[:-1].reshape(tile, tile, *grid, p.oc).transpose(2, 3, 0, 4, 1, 5)
+        shape = (grid[0], 1, grid[1] * tile, grid[2] * tile, p.oc)
+        whole = sums if shape == sums.shape else shaped(ping, shape)
+        yield copy_runs(whole.reshape(tiles.shape), tiles)
+        if whole is not sums:
+            yield numpy_copy(sums, whole[:, :, : sums.shape[2], : sums.shape[3]])
+        taps = matrices[:9].reshape(1, 1, 3, 3, p.ic, p.oc).transpose(0, 5, 4, 1, 2, 3)
+        yield _recompute_if_spoilt, p, outputs[-1], src, taps, bias, sums
 
-        def parts(size: int) -> list[tuple[slice, slice, int]]:
-            whole, rest = divmod(size, self.tile)
-            cut = whole * self.tile
-            both = [
-                (slice(cut), slice(whole), self.tile),
-                (slice(cut, size), slice(whole, None), rest),
-            ]
-            return both[not whole : 1 + bool(rest)]
 
-        for rows, tile_rows, height in parts(sums.shape[1]):
-            for columns, tile_columns, width in parts(sums.shape[2]):
-                part = outputs[:height, :width, :, tile_rows, tile_columns]
-                part = part.transpose(2, 3, 0, 4, 1, 5)
-                np.copyto(sums[:, rows, columns].reshape(part.shape), part)
+def _recompute_if_spoilt(
+    p: Problem, alarms: Array, src: Array, taps: Array, bias: Array | None, sums: Array
+) -> None:
+    """A NaN or Inf spreads over whole tiles, beyond the windows that hold it."""
+    if not math.isfinite(np.vdot(alarms, alarms)) and not np.isfinite(alarms).all():
+        direct_sums(p, src, taps, sums)
+        sums += 0 if bias is None else bias
 
 
 def numpy_conf(p: Problem, target: Target, tile: int) -> Conf:
-    executor = _Executor(tile=tile)
+    product = gemm.GroupedProduct.of(p, Layout.CHANNELS_LAST, target.threads)
+    executor = _Executor(tile=tile, product=product, adds_bias=True)
     positions, count = (tile + 2) ** 2, math.prod(executor.grid(p.extent))
     work = gemm.blas_work(positions, count, p.ic, p.oc, target.threads)
     transform_flops = 4 * positions * count * (positions * p.ic + tile**2 * p.oc)
@@ -125,8 +137,9 @@ def numpy_conf(p: Problem, target: Target, tile: int) -> Conf:
     )
     return executor.conf(
         p,
+        target,
         f"F({tile},3) with Kronecker transforms",
-        _Packing(tile, p.ic, p.oc, p.arithmetic.name),
+        _Packing(tile, p.ic, p.oc, p.arithmetic.name, product.width),
         gemm.with_copies(attrs.evolve(work, flops=work.flops + transform_flops), p, copied, 35),
         band_multiple=(1, tile, tile),
     )
