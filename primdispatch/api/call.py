@@ -11,6 +11,7 @@ from primdispatch.api.operands import binaries, fitted
 from primdispatch.arrays.buffers import aligned_empty
 from primdispatch.desc.dtypes import NUMPY_DTYPES, Array
 from primdispatch.desc.post_ops import Sum
+from primdispatch.dispatch import verbose
 from primdispatch.dispatch.primitive import primitive_for
 from primdispatch.errors import InvalidArguments
 
@@ -20,6 +21,8 @@ class Call:
         self.source, self.data = source, description.data
         self.primitive = primitive_for(description.desc, description.attr, description.usage)
         self.execution = self.primitive.execution
+        self.run_unpacked = verbose.timed(self.execution.run_unpacked, self.primitive.report)
+        self.src_is_dense = not description.usage.irregular_src
         self.binaries = binaries(description.post_ops)
         self.needs_out = any(isinstance(op, Sum) for op in description.post_ops)
         self.out_shape = description.out_shape

@@ -8,7 +8,7 @@ import numpy as np
 from primdispatch.api.call import Call
 from primdispatch.api.describe import Options, Source, describe
 from primdispatch.api.inputs import as_array
-from primdispatch.api.operands import binaries, operand_arrays
+from primdispatch.api.operands import NO_OPERANDS, binaries, operand_arrays
 from primdispatch.api.plan import as_operand, returned
 from primdispatch.desc.dtypes import NUMPY_DTYPES, Array
 from primdispatch.desc.post_ops import Binary, Eltwise, Sum, as_post_ops
@@ -17,7 +17,7 @@ from primdispatch.host.cpu import core_budget
 from primdispatch.host.lru import ByteLru
 
 _CALL_BYTES = 256 << 10  # with the primitive and the kernel that it keeps alive
-_IMMUTABLE = frozenset((type(None), bool, int, float, str, Eltwise, Sum, Binary))
+_IMMUTABLE = frozenset((type(None), np.int64, np.int32, bool, int, float, str, Eltwise, Sum, Binary))
 
 # Checking and describing the arguments takes longer than a small convolution.
 recent_calls: ByteLru[Call] = ByteLru(16 << 20)
@@ -25,12 +25,12 @@ recent_calls: ByteLru[Call] = ByteLru(16 << 20)
 
 def _frozen(value: Any) -> Hashable:
     """Types count as well as values, since 1.0 and True are invalid where 1 is not."""
-    kind: Any = type(value)
-    if kind in _IMMUTABLE:
-        return (kind, value)
-    if isinstance(value, tuple | list):
-        return tuple(map(_frozen, value))
-    return object()  # equals nothing, so such a call is described each time
+    if not isinstance(value, tuple | list):
+        return object()  # equals nothing, so such a call is described each time
+    kinds = tuple(map(type, value))
+    if _IMMUTABLE.issuperset(kinds):
+        return kinds, tuple(value)
+    return kinds, tuple(v if type(v) in _IMMUTABLE else _frozen(v) for v in value)
 
 
 def conv(
@@ -46,7 +46,7 @@ def conv(
     layout: str | None = None,
     weights_layout: str | None = None,
     algorithm: str = "auto",
-    operands: Any = (),
+    operands: Any = NO_OPERANDS,
     out: Any = None,
     **attr: Any,
 ) -> Any:
@@ -61,12 +61,14 @@ def conv(
     """
     source, kernel = as_array("src", src), as_operand("weights", weights)
     offsets = None if bias is None else as_operand("bias", bias)
-    arrays = operand_arrays(operands, binaries(as_post_ops(attr.get("post_ops"))), as_operand)
+    arrays = []
+    if "post_ops" in attr or operands is not NO_OPERANDS:
+        arrays = operand_arrays(operands, binaries(as_post_ops(attr.get("post_ops"))), as_operand)
     options = Options(
         stride, padding, padding_mode, dilation, groups, layout, weights_layout, algorithm, attr
     )
     call = _call_for(source, kernel, offsets, options, arrays)
-    views = call.operand_views(arrays)
+    views = call.operand_views(arrays) if arrays else arrays
     result = call.output(out)
 
     dtype = NUMPY_DTYPES[call.execution.problem.weights.dtype]
@@ -74,8 +76,9 @@ def conv(
         with np.errstate(all="ignore"):
             kernel = kernel.astype(dtype, copy=False)
             offsets = None if offsets is None else offsets.astype(dtype)
-    run = verbose.timed(call.execution.run_unpacked, call.primitive.report)
-    run(call.data.view(source), call.weights_view(kernel), offsets, call.data.view(result), views)
+    view = call.data.view
+    as_described = out is None and call.src_is_dense
+    call.run_unpacked(view(source), call.weights_view(kernel), offsets, view(result), views, as_described)
     return returned(result, src, out)
 
 

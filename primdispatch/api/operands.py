@@ -8,6 +8,8 @@ from primdispatch.desc.dtypes import NUMPY_DTYPES, Array
 from primdispatch.desc.post_ops import Binary, PostOp, broadcast_shape
 from primdispatch.errors import InvalidArguments
 
+NO_OPERANDS = ()
+
 
 def binaries(post_ops: Iterable[PostOp]) -> tuple[Binary, ...]:
     return tuple(op for op in post_ops if isinstance(op, Binary))

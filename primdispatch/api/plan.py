@@ -9,14 +9,12 @@ import numpy as np
 from primdispatch.api.call import Call
 from primdispatch.api.describe import Options, Source, describe
 from primdispatch.api.inputs import as_array, as_tensor, expect, is_tensor
-from primdispatch.api.operands import operand_arrays
+from primdispatch.api.operands import NO_OPERANDS, operand_arrays
 from primdispatch.desc import checks
 from primdispatch.desc.dtypes import NUMPY_DTYPES, Array
 from primdispatch.desc.memory import Packing
 from primdispatch.dispatch import verbose
 from primdispatch.dispatch.report import Report
-
-_NO_OPERANDS = ()
 
 
 class _Layer:
@@ -83,11 +81,11 @@ class Plan:
         strides = call.dense_strides(shape, call.source.dtype)
         return Plan(Source(shape, call.source.dtype, strides), self._layer)
 
-    def __call__(self, src: Any, out: Any = None, operands: Any = _NO_OPERANDS) -> Any:
+    def __call__(self, src: Any, out: Any = None, operands: Any = NO_OPERANDS) -> Any:
         """Convolve `src`, which has the planned shape and type, and any strides."""
         if (
             self._shortcut
-            and operands is _NO_OPERANDS
+            and operands is NO_OPERANDS
             and type(src) is np.ndarray
             and (src.shape, src.dtype, src.strides) == self._usual_src
             and (

@@ -2,8 +2,9 @@
 
 import abc
 import functools
+import itertools
 import math
-import os
+import operator
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
@@ -14,14 +15,13 @@ from primdispatch.arrays import epilogue
 from primdispatch.arrays.blas import small_product_limit
 from primdispatch.arrays.buffers import Shape, carve, carved_bytes
 from primdispatch.core.cost import Work, seconds
-from primdispatch.core.counting import ceil_div, round_up
+from primdispatch.core.counting import ceil_div, round_up, useful_threads
 from primdispatch.core.implementation import Call, Conf, Runner, Target
 from primdispatch.core.problem import Extent, Layout, Problem, Triple
 from primdispatch.core.types import ARITHMETIC
 from primdispatch.desc.dtypes import Array
 from primdispatch.desc.memory import Packing
 
-T=lambda n,d:int(os.environ.get(n,d))
 _BAND_BYTES = 4 << 20
 _HANDOVER_CALLS = 40  # waking threads and passing the GIL around costs as much as this
 _WEIGHTS_AXES = "goidhw"
@@ -136,7 +136,8 @@ class NumpyExecutor(abc.ABC):
             calls=work.calls + 12 + 3 * len(p.steps),
         )
         # Each band reads all the weights again, so bands grow with them.
-        band_bytes = max(_BAND_BYTES, 2 * packing.size * itemsize)
+        one_block = self.scratch_bytes(p, (1, *band_multiple), 1)
+        band_bytes = max(_BAND_BYTES, 2 * packing.size * itemsize, 2 * one_block)
         touched = self.scratch_bytes(p, p.extent, 1) + p.dst_elements * itemsize
         bands = max(1, ceil_div(touched, band_bytes))
         work = attrs.evolve(work, calls=work.calls * bands)
@@ -145,7 +146,8 @@ class NumpyExecutor(abc.ABC):
             work = attrs.evolve(work, threads=1)
         # Bands on threads of our own share the copies too, but cost more to start. Where other
         # layers use BLAS's threads, they must promise a clear gain.
-        team = min(target.threads, math.prod(map(ceil_div, p.extent, (1, *band_multiple))))
+        *outer, finest = itertools.accumulate(map(ceil_div, p.extent, (1, *band_multiple)), operator.mul)
+        team = useful_threads(next((n for n in outer if n >= target.threads), finest), target.threads)
         in_parallel = False
         if team > 1:
             shared = attrs.evolve(
@@ -153,7 +155,7 @@ class NumpyExecutor(abc.ABC):
                 bytes=work.bytes + (team - 1) * packing.size * itemsize,
                 threads=team,
                 numpy_bytes=work.numpy_bytes / team,
-                calls=work.calls / bands * round_up(bands, team) + _HANDOVER_CALLS,
+                calls=work.calls / bands * round_up(bands, math.ceil(team)) + _HANDOVER_CALLS,
             )
             in_parallel = seconds(shared, None) < (1 if own_threads else 0.6) * seconds(work, None)
             work = shared if in_parallel else work

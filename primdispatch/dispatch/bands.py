@@ -86,6 +86,8 @@ def plan_bands(p: Problem, conf: Conf, staged: Staged, threads: int, budget: int
     def touched(extent: Extent) -> int:
         return scratch(extent) + math.prod(extent) * p.out_channels * p.arithmetic.itemsize
 
+    if not p.batch:
+        return Bands(p.extent, buffers(p.extent), 0, 0, in_parallel=False)
     # Threads could meet in one block of a blocked destination.
     in_parallel = conf.parallel_bands and p.dst.layout is not None
     team = threads if in_parallel else 1
@@ -96,31 +98,32 @@ def plan_bands(p: Problem, conf: Conf, staged: Staged, threads: int, budget: int
         wanted = _STAGED_BAND_BYTES + conf.executor.scratch_bytes(p, p.extent, threads)
         best = _largest(p.extent, scratch, min(wanted, budget), conf.band_multiple, 1)
     extent = best or _largest(p.extent, scratch, budget, conf.band_multiple, 1) or (1, 1, 1, 1)
-    count = math.prod(ceil_div(n, max(size, 1)) for n, size in zip(p.extent, extent, strict=True))
+    count = math.prod(map(ceil_div, p.extent, extent))
     return Bands(extent, buffers(extent), scratch(extent), count, in_parallel and count > 1)
 
 
 def _largest(
     whole: Extent, size_of: Callable[[Extent], int], budget: int, multiples: Triple, team: int
 ) -> Extent | None:
-    """Whole images if they fit, else whole planes, whole rows, or a part of one row.
+    """Whole images if they fit, else whole planes, whole rows, or parts of rows.
 
-    Where it can, it makes the number of bands a multiple of `team`.
+    Where it can, it keeps to the multiples, and makes the number of bands a multiple of `team`.
     """
     if team == 1 and size_of(whole) <= budget:
         return whole
-    for axis, size in enumerate(whole):
+    for units in dict.fromkeys((tuple(map(min, whole, (1, *multiples))), (1, 1, 1, 1))):
+        for axis, (size, unit) in enumerate(zip(whole, units, strict=True)):
 
-        def box(count: int, axis: int = axis) -> Extent:
-            return cast(Extent, (1,) * axis + (count,) + whole[axis + 1 :])
+            def box(steps: int, axis: int = axis, units: tuple[int, ...] = units) -> Extent:
+                count = min(steps * units[axis], whole[axis])
+                return cast(Extent, (*units[:axis], count, *whole[axis + 1 :]))
 
-        if size > 1 and size_of(box(1)) <= budget:
-            most = 1 + bisect.bisect(range(2, size + 1), budget, key=lambda n: size_of(box(n)))
-            multiple = multiples[axis - 1] if axis and most >= multiples[axis - 1] else 1
-            count = ceil_div(size, most if most == size else most - most % multiple)
-            count = round_up(count, team // math.gcd(team, math.prod(whole[:axis])))
-            even = min(size, round_up(ceil_div(size, count), multiple))
-            return box(next((n for n in (even, most) if size_of(box(n)) <= budget), 1))
+            steps = ceil_div(size, unit)
+            if (steps > 1 or axis == 3) and size_of(box(1)) <= budget:
+                most = 1 + bisect.bisect(range(2, steps + 1), budget, key=lambda n: size_of(box(n)))
+                outer = math.prod(map(ceil_div, whole[:axis], units))
+                even = ceil_div(steps, round_up(ceil_div(steps, most), team // math.gcd(team, outer)))
+                return box(next((n for n in (even, most) if size_of(box(n)) <= budget), 1))
     return None
 
 

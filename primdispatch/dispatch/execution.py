@@ -51,12 +51,22 @@ class Execution:
         return packed
 
     def run_unpacked(
-        self, src: Data, weights: Array, bias: Array | None, dst: Data, operands: Sequence[Array]
+        self,
+        src: Data,
+        weights: Array,
+        bias: Array | None,
+        dst: Data,
+        operands: Sequence[Array],
+        as_described: bool = False,
     ) -> None:
+        """`as_described` vouches that the data is dense as its descriptors say, and apart."""
         buffer = buffers.borrow(self._packed_shape[0] * self._packed_dtype.itemsize)
-        (packed,) = buffers.carve(buffer, [self._packed_shape], self._packed_dtype)
+        packed: Array = np.ndarray(self._packed_shape, self._packed_dtype, buffer)
         self._pack_into(packed, weights)
-        self.run(src, packed, bias, dst, operands)
+        if as_described and self._usual and not operands:
+            self._usual.run(src, packed, bias if bias is None else self._dense(bias), dst, ())
+        else:
+            self.run(src, packed, bias, dst, operands)
         buffers.give_back(buffer)
 
     def run(

@@ -22,6 +22,7 @@ from primdispatch.dispatch.bands import Limits, Staged, box_at, plan_bands
 from primdispatch.errors import InvalidArguments
 from primdispatch.host.isa import Isa
 from primdispatch.kernels.reorder import generated_copy
+from primdispatch.kernels.runner import GeneratedRunner
 
 _BANDS_KEPT = 32  # with more bands than this, working them out costs little beside running them
 _RUNNERS_KEPT = 16  # bands come in a few shapes: first, middle and last
@@ -94,6 +95,12 @@ class Route:
     def run(
         self, src: Data, packed: Array, bias: Array | None, dst: Data, operands: Sequence[Array]
     ) -> None:
+        if isinstance(self.whole, GeneratedRunner):
+            scratch = buffers.borrow(self.scratch_bytes)
+            self.whole.job.with_scratch(scratch, stored(src), stored(dst), packed, bias, *operands)
+            buffers.give_back(scratch)
+            return
+
         def run_band(index: int, scratch: Array) -> None:
             for call in self._calls(self._band(index), src, packed, bias, dst, operands, scratch):
                 call[0](*call[1:])

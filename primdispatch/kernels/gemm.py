@@ -11,7 +11,7 @@ from typing import Protocol
 import attrs
 
 from primdispatch.core.cost import Work
-from primdispatch.core.counting import LINE_FLOATS, ceil_div, round_up
+from primdispatch.core.counting import LINE_FLOATS, ceil_div, round_up, useful_threads
 from primdispatch.core.implementation import Conf, Target
 from primdispatch.core.problem import Extent, Problem
 from primdispatch.host.isa import Isa
@@ -21,7 +21,6 @@ from primdispatch.kernels.epilogue import DST, WEIGHTS, Epilogue
 from primdispatch.kernels.microkernel import MicroKernel, Stream, Sums, choose_rows, micro_kernel
 from primdispatch.kernels.panels import Panels
 from primdispatch.kernels.runner import GeneratedExecutor, Tasks
-from primdispatch.kernels.tasks import useful_threads
 
 _SHORT_DEPTH = 128  # up to here, writing the result takes about as long as computing it
 

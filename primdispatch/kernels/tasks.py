@@ -2,14 +2,8 @@
 
 from collections.abc import Callable, Sequence
 
-from primdispatch.core.counting import ceil_div
 from primdispatch.jit.builder import Builder, Var
 from primdispatch.jit.values import Int
-
-
-def useful_threads(tasks: int, threads: int) -> float:
-    """The speed-up from `threads` on equal tasks."""
-    return max(tasks, 1) / max(1, ceil_div(tasks, threads))
 
 
 def unravel(index: Int, sizes: Sequence[Int]) -> list[Int]:

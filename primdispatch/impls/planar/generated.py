@@ -9,7 +9,7 @@ import numpy as np
 from primdispatch.arrays.buffers import Shape
 from primdispatch.arrays.executor import flush_subnormals, weights_shape
 from primdispatch.core.cost import Work
-from primdispatch.core.counting import ceil_div, even_block, round_up
+from primdispatch.core.counting import ceil_div, even_block, round_up, useful_threads
 from primdispatch.core.implementation import Conf, Target
 from primdispatch.core.problem import Extent, Layout, Problem, Triple
 from primdispatch.desc.dtypes import Array
@@ -18,7 +18,7 @@ from primdispatch.impls.planar.kernel import Convolve, Tile
 from primdispatch.kernels.epilogue import Epilogue
 from primdispatch.kernels.microkernel import T
 from primdispatch.kernels.runner import GeneratedExecutor, Tasks
-from primdispatch.kernels.tasks import readers, useful_threads
+from primdispatch.kernels.tasks import readers
 
 _MAX_RECORD = 8  # values that are shuffled apart at once: channels times stride
 _MAX_INTERLEAVED = 4  # output channels that one tile holds and interleaves
@@ -84,7 +84,7 @@ class _Planes:
         fitting = (self.l2_bytes // T("PF",8) // 4) // per_row
         row_tiles = ceil_div(height, tile.rows)
         # Rows of halo are copied by two tasks, so blocks should be higher than the kernel.
-        most = max(1, min(fitting, max(T("PR",12), 4 * kernel.kernel[1])) // tile.rows)
+        most = max(1, min(fitting, max(24, 4 * kernel.kernel[1])) // tile.rows)
         block = even_block(row_tiles, min(most, ceil_div(row_tiles, ceil_div(4 * threads, tasks))))
         row_blocks = ceil_div(row_tiles, block)
         tasks *= row_blocks

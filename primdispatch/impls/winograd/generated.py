@@ -6,7 +6,7 @@ import attrs
 
 from primdispatch.arrays.buffers import Shape
 from primdispatch.core.cost import Work
-from primdispatch.core.counting import ceil_div, round_up
+from primdispatch.core.counting import ceil_div, round_up, useful_threads
 from primdispatch.core.implementation import Conf, Target
 from primdispatch.core.problem import Extent, Problem
 from primdispatch.desc.dtypes import Array
@@ -17,7 +17,6 @@ from primdispatch.kernels.epilogue import Epilogue
 from primdispatch.kernels.microkernel import T, choose_rows, micro_kernel
 from primdispatch.kernels.panels import Panels
 from primdispatch.kernels.runner import GeneratedExecutor, Tasks
-from primdispatch.kernels.tasks import useful_threads
 
 
 @attrs.frozen

@@ -7,7 +7,7 @@ import attrs
 
 from primdispatch.arrays.executor import weights_shape
 from primdispatch.core.cost import Work
-from primdispatch.core.counting import ceil_div, even_block, round_up
+from primdispatch.core.counting import ceil_div, even_block, round_up, useful_threads
 from primdispatch.core.implementation import Conf, Target
 from primdispatch.core.problem import Extent, Problem, Triple
 from primdispatch.host.isa import Isa
@@ -16,11 +16,11 @@ from primdispatch.kernels.channelwise.packing import Lanewise
 from primdispatch.kernels.epilogue import Epilogue
 from primdispatch.kernels.microkernel import T
 from primdispatch.kernels.runner import GeneratedExecutor, Tasks
-from primdispatch.kernels.tasks import readers, useful_threads
+from primdispatch.kernels.tasks import readers
 
 _MAX_COLUMNS = 128  # of a strip, so that its sums in scratch stay in L1
 _STRIP_BYTES = 16 << 10  # of a source row; each vector of channels walks its pages again
-_MAX_SOURCE_ROWS = 9  # each takes a general register
+_MAX_SOURCE_ROWS = 14  # each takes a pointer
 _MAX_PRODUCTS = 200  # in the body of one pass, to compile quickly
 
 
@@ -48,24 +48,28 @@ def _cut(kernel: Convolve, extent: Extent, threads: int) -> Tasks:
     return Tasks(tasks * ceil_div(vectors, block_vectors), 4 * sums * kernel.isa.lanes, values)
 
 
+@functools.lru_cache(maxsize=1024)
 def _tile(
     isa: Isa, ic: int, shuffles: bool, kernel: Triple, strides: Triple, dilation: int, height: int
 ) -> tuple[float, int, tuple[int, int]]:
     """The least time per product, in multiply-adds, with its rows and taps at once."""
     found = []
     heights, widths = ({even_block(size, most) for most in range(1, 9)} for size in kernel[1:])
-    for rows, high, wide in itertools.product(range(1, 8), sorted(heights), sorted(widths)):
-        source_rows, products = len(readers(rows, strides[1], high, dilation)), rows * high * wide * ic
-        registers = rows * ceil_div(wide, strides[2]) + source_rows * (1 + shuffles) + 1 + shuffles
-        if registers > isa.registers or source_rows > _MAX_SOURCE_ROWS or products > _MAX_PRODUCTS:
+    for rows, high, wide in itertools.product(range(1, 8), heights, widths):
+        source_rows, live = len(readers(rows, strides[1], high, dilation)), ceil_div(wide, strides[2])
+        weights = high * wide * ic
+        registers = rows * live + source_rows * (1 + shuffles) + 2 + isa.registers // 32
+        if registers > isa.registers or source_rows > _MAX_SOURCE_ROWS or rows * weights > _MAX_PRODUCTS:
             continue
         pixels = source_rows * min(wide, strides[2])
-        arithmetic = max(products + 2 * pixels * ic * shuffles, 8 * high * ic)
-        spilled = max(0, registers + high * wide * ic + 2 - isa.registers)
-        others = 3 * pixels + 3 * min(spilled, 3) + spilled + 10 + 4 * rows * ((1, high, wide) != kernel)
-        waste = round_up(height, rows) / height
-        found.append((waste * (arithmetic + 0.4 * others) / products, rows, (high, wide)))
-    if T("DR",0): found=[f for f in found if f[1]==T("DR",0) and f[2]==kernel[1:]] or found
+        passes = ceil_div(kernel[1], high) * ceil_div(kernel[2], wide)
+        spilled = max(0, registers + weights - isa.registers)
+        arithmetic = max(rows * weights + 2 * pixels * ic * shuffles, 8 * high * ic)
+        others = 3 * pixels + 3 * min(spilled, 3) + spilled + rows * live + 10
+        others += 8 * rows * (passes * kernel[0] > 1)
+        waste = round_up(height, rows) / height * (1 + live / 60)
+        time = waste * passes * (arithmetic + 0.4 * others) / (rows * ic * kernel[1] * kernel[2])
+        found.append((time, rows, (high, wide)))
     return min(found)
 
 

@@ -17,10 +17,9 @@ from primdispatch.jit.builder import Builder, Lanes, Var
 from primdispatch.jit.values import Index, Int, Ptr, Vec
 from primdispatch.kernels.channelwise.packing import Lanewise
 from primdispatch.kernels.epilogue import DST, SRC, WEIGHTS, Epilogue
-from primdispatch.kernels.microkernel import T
 from primdispatch.kernels.tasks import readers, unravel
 
-_MIN_VECTORS_TO_ALIGN = 4  # aligning costs one more vector
+_MIN_VECTORS_TO_ALIGN = 4  # aligning costs one more vector, which many taps make dear
 
 
 @attrs.frozen
@@ -47,8 +46,9 @@ class Convolve:
         NumPy's arrays usually start 16 bytes into a line, which makes this kernel a third slower.
         """
         groups, oc, ic = self.packing.shape[:3]
+        taps = math.prod(self.packing.shape[3:])
         vectors, rest = divmod(groups, self.isa.lanes)
-        return ic == oc == 1 and not rest and vectors >= T("DA",_MIN_VECTORS_TO_ALIGN)
+        return ic == oc == 1 and not rest and vectors >= _MIN_VECTORS_TO_ALIGN * (1 + taps // 20)
 
     @property
     def output_step(self) -> int:

@@ -1,0 +1,87 @@
+"""Convolution as a product of spectra, in overlapping blocks (overlap-save), on `scipy.fft`.
+
+The cost per output grows with the logarithm of the kernel instead of its size, so it wins for large
+kernels in 1-D to 3-D.
+"""
+
+import bisect
+import math
+from typing import cast
+
+import attrs
+
+from primdispatch.arrays import gemm
+from primdispatch.arrays.executor import weights_shape
+from primdispatch.core.cost import Work
+from primdispatch.core.counting import ceil_div, round_up
+from primdispatch.core.implementation import Algorithm, Conf, Target
+from primdispatch.core.problem import Problem, Triple
+from primdispatch.core.reason import Refusal, unsupported
+from primdispatch.impls.fft.executor import Executor, Spectra
+from primdispatch.kernels.microkernel import T
+
+_MAX_SPECTRA_BYTES = 1 << 30
+_MIN_TAPS = 16
+_GROWTHS = (2, 3, 5, 10)  # blocks to try, as multiples of the kernel's span
+# Lengths that the FFT is quick at.
+_LENGTHS = sorted(odd << bits for odd in (1, 3, 5, 9, 15) for bits in range(90))
+
+
+def _block(p: Problem, growth: int) -> tuple[Triple, Triple]:
+    """Lengths that cut each axis evenly, the width into pairs, and the outputs that they give."""
+    lengths, outputs = [], []
+    for axis, size in enumerate(p.out_size):
+        span, stride = len(p.window(axis, 0, 1)), p.strides[axis]
+        longest = 1 if span == 1 else max(growth * span, 16)
+        blocks = round_up(ceil_div(size, (longest - span) // stride + 1), 2 if axis == 2 else 1)
+        needed = len(p.window(axis, 0, ceil_div(size, blocks)))
+        lengths.append(_LENGTHS[bisect.bisect_left(_LENGTHS, needed)] if span > 1 else 1)
+        outputs.append((lengths[-1] - span) // stride + 1)
+    return cast(Triple, tuple(lengths)), cast(Triple, tuple(outputs))
+
+
+def _conf(p: Problem, target: Target, lengths: Triple, outputs: Triple) -> Conf:
+    packing = Spectra(weights_shape(p), p.arithmetic.name, lengths, p.dilation)
+    executor = Executor(gemm.native_layout(p), packing=packing, outputs=outputs)
+    grid, points = math.prod(executor.grid(p.extent)), packing.points
+    pairs, channel_pairs = p.batch * grid, p.in_channels * p.oc
+    values = pairs * points * (p.in_channels + p.out_channels)
+    per_point = 60 * (8 + math.log2(points))
+    if packing.by_frequency:
+        mixing = gemm.blas_work(p.groups * points, 2 * pairs, 2 * p.ic, p.oc, 1).flops
+        mixed = 12 * values + 2 * points * channel_pairs
+    else:
+        mixing, mixed = 0, 5 * pairs * points * channel_pairs
+    copied = 8 * (p.src_elements + p.dst_elements) + 4 * values + mixed
+    conf = executor.conf(
+        p,
+        target,
+        f"overlap-save in blocks of {'x'.join(map(str, p.spatial(lengths)))}",
+        packing,
+        gemm.with_copies(Work(flops=values * per_point + mixing), p, copied, 90),
+        band_multiple=(*outputs[:2], 2 * outputs[2]),
+    )
+    transforms = Work(flops=channel_pairs * points * per_point, numpy_bytes=12 * packing.size)
+    return attrs.evolve(conf, packing_work=attrs.evolve(transforms, calls=20 * p.ic))
+
+
+def init_conf(p: Problem, target: Target) -> Conf | Refusal:
+    if p.taps < _MIN_TAPS:
+        message = f"the kernel has {p.taps} tap{'s' * (p.taps > 1)}, want at least {_MIN_TAPS}"
+        return (unsupported("kernel", p.taps, _MIN_TAPS, message=message),)
+    blocks = dict.fromkeys(_block(p, growth) for growth in _GROWTHS if T("G",growth)==growth)
+    confs = [_conf(p, target, *block) for block in blocks]
+    sizes = [conf.packing.size * p.arithmetic.itemsize for conf in confs]
+    if sizes[0] > _MAX_SPECTRA_BYTES:
+        message = f"the weights' spectra would take {sizes[0] >> 20:,} MiB, the limit is 1,024"
+        return (unsupported("spectra", sizes[0], _MAX_SPECTRA_BYTES, message=message),)
+    fitting = [
+        conf
+        for conf, nbytes in zip(confs, sizes, strict=True)
+        if nbytes <= _MAX_SPECTRA_BYTES
+        and conf.executor.scratch_bytes(p, (1, 1, 1, 1), 1) <= target.max_scratch // 2
+    ]
+    return min(fitting or confs[:1], key=lambda conf: conf.seconds(p, None))
+
+
+ALGORITHM = Algorithm("fft", ("scipy",), init_conf, kind="fft")
