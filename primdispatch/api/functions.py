@@ -17,7 +17,9 @@ from primdispatch.host.cpu import core_budget
 from primdispatch.host.lru import ByteLru
 
 _CALL_BYTES = 256 << 10  # with the primitive and the kernel that it keeps alive
-_IMMUTABLE = frozenset((type(None), np.int64, np.int32, bool, int, float, str, Eltwise, Sum, Binary))
+_IMMUTABLE = frozenset(
+    (type(None), np.int64, np.int32, bool, int, float, str, Eltwise, Sum, Binary)
+)
 
 # Checking and describing the arguments takes longer than a small convolution.
 recent_calls: ByteLru[Call] = ByteLru(16 << 20)
@@ -78,7 +80,9 @@ def conv(
             offsets = None if offsets is None else offsets.astype(dtype)
     view = call.data.view
     as_described = out is None and call.src_is_dense
-    call.run_unpacked(view(source), call.weights_view(kernel), offsets, view(result), views, as_described)
+    call.run_unpacked(
+        view(source), call.weights_view(kernel), offsets, view(result), views, as_described
+    )
     return returned(result, src, out)
 
 

@@ -53,7 +53,11 @@ class Plan:
         self._run = verbose.timed(execution.run, self.explain())
 
         # After a large layer the interpreter is cold, and each check costs microseconds.
-        self._shortcut = execution.shortcut(packed, self._bias, self._call.data.view) if verbose.level() < 2 else None
+        self._shortcut = (
+            execution.shortcut(packed, self._bias, self._call.data.view)
+            if verbose.level() < 2
+            else None
+        )
         self._usual_src = tuple(source)
         out_strides = self._call.dense_strides(self.out_shape, self.out_dtype)
         self._usual_out = (self.out_shape, self.out_dtype, out_strides)

@@ -89,9 +89,7 @@ class NumpyExecutor(abc.ABC):
         """The shapes of the scratch arrays that `multiply` gets."""
 
     @abc.abstractmethod
-    def multiply(
-        self, p: Problem, band: Band, buffers: list[Array]
-    ) -> Iterator[Call]:
+    def multiply(self, p: Problem, band: Band, buffers: list[Array]) -> Iterator[Call]:
         """The calls that fill `band.sums` with the convolution."""
 
     def temporary_bytes(self, p: Problem, extent: Extent) -> int:
@@ -132,7 +130,8 @@ class NumpyExecutor(abc.ABC):
         work = attrs.evolve(
             work,
             flops=work.flops * itemsize / 4,
-            numpy_bytes=work.numpy_bytes + epilogue.passes(p, self.adds_bias) * p.dst_elements * itemsize,
+            numpy_bytes=work.numpy_bytes
+            + epilogue.passes(p, self.adds_bias) * p.dst_elements * itemsize,
             calls=work.calls + 12 + 3 * len(p.steps),
         )
         # Each band reads all the weights again, so bands grow with them.
@@ -146,8 +145,12 @@ class NumpyExecutor(abc.ABC):
             work = attrs.evolve(work, threads=1)
         # Bands on threads of our own share the copies too, but cost more to start. Where other
         # layers use BLAS's threads, they must promise a clear gain.
-        *outer, finest = itertools.accumulate(map(ceil_div, p.extent, (1, *band_multiple)), operator.mul)
-        team = useful_threads(next((n for n in outer if n >= target.threads), finest), target.threads)
+        *outer, finest = itertools.accumulate(
+            map(ceil_div, p.extent, (1, *band_multiple)), operator.mul
+        )
+        team = useful_threads(
+            next((n for n in outer if n >= target.threads), finest), target.threads
+        )
         in_parallel = False
         if team > 1:
             shared = attrs.evolve(

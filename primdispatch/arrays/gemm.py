@@ -59,7 +59,9 @@ def product(rows: Array, panels: Array, out: Array, limit: int, spare: Array) ->
         for first, stop, m in ((0, whole, height), (whole, count, count - whole)):
             if first < stop:
                 blocks = (stop - first) // m
-                left = rows[..., first:stop, start : start + piece].reshape(*batch, 1, blocks, m, -1)
+                left = rows[..., first:stop, start : start + piece].reshape(
+                    *batch, 1, blocks, m, -1
+                )
                 target = partial[..., first:stop, :].reshape(*batch, blocks, m, -1, width)
                 yield np.matmul, left, weights, (target.swapaxes(-2, -3).swapaxes(-3, -4))
         if start:
@@ -82,14 +84,18 @@ class GroupedProduct:
     def spare_shape(self, results: int, depth: int) -> Shape:
         return (results if _piece(depth, self.limit) < depth else 0,)
 
-    def __call__(self, p: Problem, rows: Array, weights: Array, sums: Array, spare: Array) -> Iterator[Call]:
+    def __call__(
+        self, p: Problem, rows: Array, weights: Array, sums: Array, spare: Array
+    ) -> Iterator[Call]:
         if self.layout is Layout.CHANNELS_FIRST:
             out: Array = sums.transpose(0, 4, 1, 2, 3).reshape(p.batch, p.groups, p.oc, -1)
             yield np.matmul, weights.reshape(p.groups, p.oc, -1), rows, out
         else:
             rows = rows.reshape(p.pixels, p.groups, -1).swapaxes(0, 1)
             panels = weights.reshape(p.groups, -1, rows.shape[-1], self.width)
-            yield from product(rows, panels, sums.reshape(p.pixels, p.groups, -1).swapaxes(0, 1), self.limit, spare)
+            yield from product(
+                rows, panels, sums.reshape(p.pixels, p.groups, -1).swapaxes(0, 1), self.limit, spare
+            )
 
 
 def blas_work(count: int, rows: int, depth: int, columns: int, threads: int) -> Work:

@@ -15,7 +15,7 @@ from primdispatch.desc.dtypes import Array
 
 
 class Tape:
-    """`bases` are contiguous and apart. Arguments that are not views of one are kept as they are."""
+    """`bases` are contiguous and apart. Arguments that are no view of one are kept as they are."""
 
     def __init__(self, calls: Iterable[Call], bases: Sequence[Array]) -> None:
         self._calls = [

@@ -32,7 +32,7 @@ _in_use = threading.Lock()
 
 
 def share(work: Callable[[int, int], None], count: int, threads: int) -> None:
-    """Call `work(thread, item)` for each item. While another caller has the helpers, do it alone."""
+    """Call `work(thread, item)` for each item. While another caller has the helpers, alone."""
     items = iter(range(count))
     errors: list[BaseException] = []
 

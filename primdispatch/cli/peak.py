@@ -43,7 +43,7 @@ def _fma_peak(isa: Isa, threads: int) -> Peak:
 @functools.cache
 def _blas_peak(name: str, dtype: str, threads: int) -> Peak:
     a, b, product = np.ones((3, _MATRIX_SIZE, _MATRIX_SIZE), dtype)
-    contender = timing.Contender(lambda: np.matmul(a, b, out=product), 0.0, generated=False)
+    contender = timing.Contender(lambda: np.matmul(a, b, out=product), 0.0, own_threads=False)
     with blas_threads(threads):
         seconds = timing.race({"blas": contender}, _EFFORT)["blas"]
     return Peak(2 * _MATRIX_SIZE**3 / seconds, f"a large {name} BLAS product", threads)

@@ -18,8 +18,8 @@ GENERATED = "generated"  # in `Algorithm.executors`: one entry for each row of t
 Call = tuple[Any, ...]
 
 # run(src, packed weights, bias, dst, operands, scratch) gives the calls that compute dst, in order.
-# It makes views but reads no values, so a plan can replay its calls on other arrays. Data is indexed
-# (n, d, h, w, c) whatever its layout.
+# It makes views but reads no values, so a plan can replay its calls on other arrays. Data is
+# indexed (n, d, h, w, c) whatever its layout.
 Runner = Callable[[Array, Array, Array | None, Array, Sequence[Array], Array], Iterable[Call]]
 
 
@@ -29,9 +29,12 @@ class Target:
 
     isa: Isa | None  # None for NumPy and SciPy
     threads: int
-    l1_bytes: int
     l2_bytes: int
     max_scratch: int  # for choices that smaller bands cannot undo
+
+    def waiting_bytes(self, nbytes: float) -> float:
+        """Of this much data, the part that generated code waits for: more once it outgrows L2."""
+        return nbytes * (0.1 + 0.3 * min(1.0, nbytes / (2 * self.threads * self.l2_bytes)))
 
 
 class Executor(Protocol):

@@ -117,6 +117,10 @@ class Problem:
         return self.pixels * self.out_channels
 
     @functools.cached_property
+    def data_bytes(self) -> int:
+        return (self.src_elements + self.dst_elements) * self.arithmetic.itemsize
+
+    @functools.cached_property
     def weights_elements(self) -> int:
         return self.out_channels * self.ic * self.taps
 

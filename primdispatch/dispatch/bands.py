@@ -93,7 +93,9 @@ def plan_bands(p: Problem, conf: Conf, staged: Staged, threads: int, budget: int
     team = threads if in_parallel else 1
     best = None
     if conf.band_bytes:
-        best = _largest(p.extent, touched, min(conf.band_bytes, budget // team), conf.band_multiple, team)
+        best = _largest(
+            p.extent, touched, min(conf.band_bytes, budget // team), conf.band_multiple, team
+        )
     elif staged.any:
         wanted = _STAGED_BAND_BYTES + conf.executor.scratch_bytes(p, p.extent, threads)
         best = _largest(p.extent, scratch, min(wanted, budget), conf.band_multiple, 1)
@@ -122,7 +124,9 @@ def _largest(
             if (steps > 1 or axis == 3) and size_of(box(1)) <= budget:
                 most = 1 + bisect.bisect(range(2, steps + 1), budget, key=lambda n: size_of(box(n)))
                 outer = math.prod(map(ceil_div, whole[:axis], units))
-                even = ceil_div(steps, round_up(ceil_div(steps, most), team // math.gcd(team, outer)))
+                even = ceil_div(
+                    steps, round_up(ceil_div(steps, most), team // math.gcd(team, outer))
+                )
                 return box(next((n for n in (even, most) if size_of(box(n)) <= budget), 1))
     return None
 

@@ -180,9 +180,13 @@ class Route:
         source = self._source_view(band, src)
         if source is None:
             source = _shaped(for_src, band.src_shape, self._conf.src_layout or self._p.src.layout)
-            yield from gather(source, src, band.box[0], band.cells, self._p.padding_mode, self._copy)
+            yield from gather(
+                source, src, band.box[0], band.cells, self._p.padding_mode, self._copy
+            )
         operands = list(operands)
-        for index, flagged, buffer in zip(self._full, self._staged.operands, for_operands, strict=True):
+        for index, flagged, buffer in zip(
+            self._full, self._staged.operands, for_operands, strict=True
+        ):
             operands[index] = values = operands[index][band.box]
             if flagged or not self._takes_view(values):
                 operands[index] = _shaped(buffer, band.dst_shape, layout)

@@ -28,7 +28,7 @@ class Effort:
 class Contender:
     call: Callable[[], object]
     estimate: float
-    generated: bool  # runs on our own threads, which spinning BLAS threads slow to half speed
+    own_threads: bool  # rather than BLAS's, whose spinning slows ours to half speed
 
 
 def no_progress(name: str, done: float) -> None:
@@ -55,8 +55,8 @@ def race(
     They take turns in each round, so that a busy spell of the machine hits them alike.
     `around_first` can check the result of a first run, which is all that a slow contender gets.
     """
-    # Generated code goes first, so that one pause serves a whole round.
-    running = sorted(contenders, key=lambda name: not contenders[name].generated)
+    # Our own threads go first, so that one pause serves a whole round.
+    running = sorted(contenders, key=lambda name: not contenders[name].own_threads)
     best_estimate = min((contender.estimate for contender in contenders.values()), default=0.0)
     times: dict[str, float] = {}
 
@@ -64,7 +64,7 @@ def race(
         return seconds > min(max(_HOPELESS * best, effort.turn_seconds), _LONG_SECONDS)
 
     for lap in range(effort.rounds):
-        if running and contenders[running[0]].generated:
+        if not lap or not all(contenders[name].own_threads for name in running):
             let_blas_rest()
         for index, name in enumerate(running):
             progress(name, (lap + index / len(running)) / effort.rounds)

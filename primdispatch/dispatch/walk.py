@@ -47,7 +47,9 @@ def scratch_budget(attr: Attr) -> int:
 
 def execution_of(candidate: Candidate, p: Problem, attr: Attr) -> Execution:
     assert candidate.conf
-    limits = Limits(min(threads_of(attr), core_budget()), _planned_threads(attr), scratch_budget(attr))
+    limits = Limits(
+        min(threads_of(attr), core_budget()), _planned_threads(attr), scratch_budget(attr)
+    )
     return Execution(p, candidate.conf, candidate.entry.isa, limits)
 
 
@@ -65,7 +67,7 @@ def ask_all(algorithms: tuple[Algorithm, ...], p: Problem, attr: Attr) -> list[C
 
     candidates = []
     for entry in listed:
-        target = Target(entry.isa, threads, cache_bytes(1), cache_bytes(2), scratch_budget(attr))
+        target = Target(entry.isa, threads, cache_bytes(2), scratch_budget(attr))
         found = _ask(entry, p, target)
         reasons = (
             *for_all,

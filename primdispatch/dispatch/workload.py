@@ -1,5 +1,6 @@
 """Random data for a problem, and calls that run an entry on it as a user's program would."""
 
+import functools
 import math
 from collections.abc import Callable, Sequence
 
@@ -61,24 +62,20 @@ class Workload:
 
     def contender(self, candidate: walk.Candidate) -> Contender:
         """Compile the candidate, and pack its weights unless each call has to."""
+        assert candidate.conf
         assert candidate.seconds is not None
-        return Contender(self._call(candidate), candidate.seconds, bool(candidate.entry.isa))
+        return Contender(self._call(candidate), candidate.seconds, not candidate.conf.blas_threads)
 
     def _call(self, candidate: walk.Candidate) -> Callable[[], None]:
         execution = walk.execution_of(candidate, self._problem, self._attr)
         src, bias, dst, operands = self.src, self.bias, self.dst, self.operands
         if self._problem.packs_each_call:
             return lambda: execution.run_unpacked(src, self.weights(), bias, dst, operands)
-        packed, direct = execution.pack(self.weights()), execution.direct
-        if not direct or operands or isinstance(src, BlockedData) or isinstance(dst, BlockedData):
+        packed = execution.pack(self.weights())
+        shortcut = execution.shortcut(packed, bias, lambda data: data)
+        if not shortcut or isinstance(src, BlockedData) or isinstance(dst, BlockedData):
             return lambda: execution.run(src, packed, bias, dst, operands)
-
-        def as_a_plan_calls() -> None:
-            scratch = buffers.borrow(execution.scratch_bytes)
-            direct(src, packed, bias, dst, (), scratch)
-            buffers.give_back(scratch)
-
-        return as_a_plan_calls
+        return functools.partial(shortcut, src, dst)
 
     def _operand(self, desc: MemoryDesc) -> Array:
         """Away from zero, since it may be a divisor."""

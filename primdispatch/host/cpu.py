@@ -10,7 +10,7 @@ from pathlib import Path
 _CGROUP_ROOT = Path("/sys/fs/cgroup")
 _OWN_CGROUP = Path("/proc/self/cgroup")
 _CACHES = Path("/sys/devices/system/cpu/cpu0/cache")
-_TYPICAL_CACHE_BYTES = {1: 32 << 10, 2: 512 << 10, 3: 16 << 20}
+_TYPICAL_CACHE_BYTES = {2: 512 << 10}
 
 
 def _read(path: Path) -> str:

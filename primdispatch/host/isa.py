@@ -15,7 +15,6 @@ class Isa:
     needs: tuple[str, ...]  # CPU features, as NumPy names them
     llvm_cpu: str
     llvm_features: str
-    cheap_masks: bool  # a masked store costs no more than a plain one
     spin_hint: str  # the instruction for a waiting loop
     spins: int  # of those in about 100 microseconds
     # (rows, vectors) of the GEMM micro-kernel, for each panel width. Sums, one row of weights
@@ -36,7 +35,6 @@ ISAS = (
         needs=("AVX512F", "AVX512VL", "AVX512BW", "AVX512DQ", "AVX512CD"),
         llvm_cpu="x86-64-v4",
         llvm_features="-prefer-256-bit",
-        cheap_masks=True,
         spin_hint="pause",
         spins=2000,
         gemm_tiles=((6, 4), (7, 3), (7, 2), (8, 1)),
@@ -49,7 +47,6 @@ ISAS = (
         needs=("AVX2", "FMA3", "F16C"),
         llvm_cpu="x86-64-v3",
         llvm_features="",
-        cheap_masks=False,
         spin_hint="pause",
         spins=3000,
         gemm_tiles=((6, 2), (4, 3), (8, 1)),
@@ -62,7 +59,6 @@ ISAS = (
         needs=("ASIMD",),
         llvm_cpu="generic",
         llvm_features="+neon",
-        cheap_masks=False,
         spin_hint="isb",
         spins=8000,
         gemm_tiles=((5, 4), (8, 2), (8, 1)),

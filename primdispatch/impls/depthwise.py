@@ -33,9 +33,7 @@ class _NumpyExecutor(NumpyExecutor):
     def temporary_bytes(self, p: Problem, extent: Extent) -> int:
         return p.taps * min(_ROW_ELEMENTS, extent[3] * p.groups) * p.arithmetic.itemsize
 
-    def multiply(
-        self, p: Problem, band: Band, buffers: list[Array]
-    ) -> Iterator[Call]:
+    def multiply(self, p: Problem, band: Band, buffers: list[Array]) -> Iterator[Call]:
         src, weights, _, sums = band
         yield from padded(self.as_data(buffers[0]), src, p)
         windows = sliding(self.as_data(buffers[0]), p.out_size, p)
@@ -65,7 +63,9 @@ def _numpy_conf(p: Problem, target: Target) -> Conf:
         run = 8 if p.oc > 1 else p.groups * (p.out_size[2] if p.strides[2] == 1 else 1)
     elements = 2 * p.src_elements + p.dst_elements * p.taps * (0.8 + 30 / run)
     work = Work(numpy_bytes=elements * p.arithmetic.itemsize, calls=14 + 6 * p.oc)
-    return _NumpyExecutor(layout).conf(p, target, "einsum over sliding windows", permuted(p, "oidhwg"), work)
+    return _NumpyExecutor(layout).conf(
+        p, target, "einsum over sliding windows", permuted(p, "oidhwg"), work
+    )
 
 
 def _refusals(p: Problem) -> Iterator[Reason]:

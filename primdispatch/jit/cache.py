@@ -28,6 +28,8 @@ class Spec(Protocol):
 
     def emit(self, k: Builder) -> None: ...
 
+    def __hash__(self) -> int: ...
+
 
 @attrs.frozen(eq=False)
 class Kernel:

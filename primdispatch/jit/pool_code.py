@@ -57,7 +57,9 @@ def _drain(k: Builder, pool: Words, me: Int, threads: Int) -> None:
             run = k.atomic_load(word)
             invited, following, end = _unpack(run)
             k.leave_if((following >= end) | (me >= invited))
-            with k.when(k.compare_and_swap(word, run, k.select(own, run + (1 << TASK_BITS), run - 1))):
+            with k.when(
+                k.compare_and_swap(word, run, k.select(own, run + (1 << TASK_BITS), run - 1))
+            ):
                 job = k.load_pointer(pool + JOB).words()
                 task = k.select(own, following, end - 1)
                 mirrored = _first_task(k.load_int(job + COUNT), victim, invited)
@@ -100,7 +102,10 @@ class Launch:
             slot = _slot(pool, thread)
             start, end = (_first_task(count, n, threads) for n in (thread, thread + 1))
             k.atomic("xchg", slot + RUN, (threads << 2 * TASK_BITS) + (start << TASK_BITS) + end)
-            with k.when(k.atomic_load(slot + ASLEEP) > 0), k.when(k.atomic("xchg", slot + ASLEEP, 0) > 0):
+            with (
+                k.when(k.atomic_load(slot + ASLEEP) > 0),
+                k.when(k.atomic("xchg", slot + ASLEEP, 0) > 0),
+            ):
                 k.call(k.load_pointer(pool + RELEASE), k.load_pointer(slot + LOCK))
 
     def _wait(self, k: Builder, pool: Words) -> None:

@@ -36,7 +36,9 @@ class VectorMath:
 
     def expm1(self, x: Vec) -> Vec:
         power, excess = self._split(x)
-        return self.select(power < 4.0, power.fma(excess, power - 1.0), power * (excess + 1.0) - 1.0)
+        return self.select(
+            power < 4.0, power.fma(excess, power - 1.0), power * (excess + 1.0) - 1.0
+        )
 
     def tanh(self, x: Vec) -> Vec:
         power, excess = self._split(self.at_most(x, 10.0) * 2.0)

@@ -61,6 +61,8 @@ class Epilogue:
         result = apply_steps(VectorMath(k), sums, self.steps, parameters, read)
         k.store(k.array(DST) + offset, result, lanes)
 
-    def store_channels(self, k: Builder, sums: Vec, pixel: Index, channel: Index, lanes: Lanes) -> None:
+    def store_channels(
+        self, k: Builder, sums: Vec, pixel: Index, channel: Index, lanes: Lanes
+    ) -> None:
         """The lanes are consecutive channels of the pixel that starts at offset `pixel`."""
         self.store(k, sums, pixel + channel, lambda at: k.load(k.array(at) + channel, lanes), lanes)

@@ -40,7 +40,7 @@ class Rows(Protocol):
 
     @property
     def task_floats(self) -> int:
-        """Scratch besides.""" 
+        """Scratch besides."""
 
     def locate(
         self, k: Builder, scratch: Ptr, group: Int, first: Int, count: Int, rows: int
@@ -78,7 +78,14 @@ class _Kernel:
         for channel, channels in panels.each(k, first_panel, first_panel + k.arg("block_panels")):
             weights = k.array(WEIGHTS) + (group * panels.padded_oc + channel) * panels.depth
             store = _Store(
-                k, self.epilogue, rows, first, count, groups * panels.oc, group * panels.oc + channel, channels
+                k,
+                self.epilogue,
+                rows,
+                first,
+                count,
+                groups * panels.oc,
+                group * panels.oc + channel,
+                channels,
             )
             vectors = ceil_div(channels, k.lanes)
             self.micro.sweep(k, vectors, weights, tiles, partial, rows_of, store.finish, streams)
@@ -115,7 +122,9 @@ class _Store:
             for n, vector in enumerate(vector for vectors in sums for vector in vectors):
                 k.store(spill + n * k.lanes, vector)
             with k.loop(left.at_most(self.rows)) as row:
-                store_row(row, [k.load(spill + (row * width + n)) for n in range(0, width, k.lanes)])
+                store_row(
+                    row, [k.load(spill + (row * width + n)) for n in range(0, width, k.lanes)]
+                )
 
     def _offset(self, tile: Int) -> Int:
         return (self.first + tile * self.rows) * self.pixel_stride
@@ -171,7 +180,7 @@ def gemm_conf(p: Problem, target: Target, isa: Isa, source: Rows, summary: str) 
         packing_work=panels.packing_work(target.threads),
         work=Work(
             flops=2 * pixels * (panels.padded_oc * per_result + per_pixel),
-            bytes=p.src_elements + p.dst_elements + panels.size,
+            bytes=target.waiting_bytes(p.data_bytes) + 4 * panels.size * 8 / (8 + p.pixels / 4),
             threads=useful_threads(tasks.count, target.threads),
         ),
     )

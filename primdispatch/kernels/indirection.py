@@ -74,7 +74,9 @@ class Indirect:
             first_cell = x * self.strides[2] - k.arg("pad_w")
             span = (rows - 1) * self.strides[2] + (self.kernel[2] - 1) * self.dilation[2] + 1
             in_one_row = (x + rows <= sizes[0]) & ((tile + 1) * rows <= count)
-            for is_plain in k.either(in_one_row & (first_cell >= 0) & (first_cell + span <= k.arg("in_w"))):
+            for is_plain in k.either(
+                in_one_row & (first_cell >= 0) & (first_cell + span <= k.arg("in_w"))
+            ):
                 if is_plain:
                     self._plain_tile(k, position, group, zeros, entries, rows)
                     position[0].set(x + (rows - 1))
@@ -112,7 +114,13 @@ class Indirect:
             yield tap, z.within(depth) & y.within(height), row, x0
 
     def _plain_tile(
-        self, k: Builder, position: list[Var[Int]], group: Int, zeros: Ptr, entries: Words, rows: int
+        self,
+        k: Builder,
+        position: list[Var[Int]],
+        group: Int,
+        zeros: Ptr,
+        entries: Words,
+        rows: int,
     ) -> None:
         """Most tiles lie in one row and away from its ends, so their pointers are evenly spaced."""
         channels = self.groups * self.ic

@@ -6,7 +6,6 @@ A row is `taps` runs of `run` contiguous values, wherever the caller says that t
 gives whole tiles, so it repeats a real row where it has too few. The destination is its business.
 """
 
-import os
 from collections.abc import Callable, Sequence
 
 import attrs
@@ -16,8 +15,6 @@ from primdispatch.core.types import F32
 from primdispatch.host.isa import Isa
 from primdispatch.jit.builder import Builder, Var
 from primdispatch.jit.values import Index, Int, Ptr, Vec
-
-T=lambda n,d:int(os.environ.get(n,d))
 
 Sums = list[list[Vec]]  # [row][vector]
 
@@ -64,7 +61,9 @@ class MicroKernel:
     def time_per_product(self, vectors: int) -> float:
         """In multiply-adds at the peak rate. Small tiles wait for loads, or for their own sums."""
         products = self.rows * vectors
-        return (max(products, 8, 1.3 * (self.rows + vectors)) + 0.2 * (self.rows + vectors)) / products
+        return (
+            max(products, 8, 1.3 * (self.rows + vectors)) + 0.2 * (self.rows + vectors)
+        ) / products
 
     def sweep(
         self,
@@ -108,7 +107,9 @@ class MicroKernel:
                 with k.when(tap + start > 0):
                     for n, total in enumerate(flat):
                         total.set(total.get() + k.load(saved + n * k.lanes))
-                for last in k.either(tap_stop.equals(self.taps) & (start + length).equals(self.run)):
+                for last in k.either(
+                    tap_stop.equals(self.taps) & (start + length).equals(self.run)
+                ):
                     if last:
                         finish(tile, _values(totals))
                     else:
@@ -131,12 +132,15 @@ class MicroKernel:
             sources = [row + first for row in rows]
             for step in range(count):
                 w = [k.load(base + (step * width + n)) for n in range(0, width, k.lanes)]
-                if k.lanes==16 or T("PFW",1):
-                  for at in range(round_up(step * width, LINE_FLOATS), (step + 1) * width, LINE_FLOATS):
+                for at in range(
+                    round_up(step * width, LINE_FLOATS), (step + 1) * width, LINE_FLOATS
+                ):
                     k.prefetch(base + (at + _PREFETCH_FLOATS))
                 for m, source in enumerate(sources):
                     x = k.broadcast(source + step)
-                    sums[m] = [x.fma(weight, total) for weight, total in zip(w, sums[m], strict=True)]
+                    sums[m] = [
+                        x.fma(weight, total) for weight, total in zip(w, sums[m], strict=True)
+                    ]
             for row, new_row in zip(totals, sums, strict=True):
                 for total, new in zip(row, new_row, strict=True):
                     total.set(new)
@@ -159,7 +163,6 @@ def _values(totals: list[list[Var[Vec]]]) -> Sums:
 
 def choose_rows(isa: Isa, vectors: int, count: int) -> int:
     """The tile height that computes `count` rows soonest. Lower tiles load more per product."""
-    if T("MR",0): return T("MR",0)
     most = next(rows for rows, width in isa.gemm_tiles if width == vectors)
     heights = range(most, max(most - 3, 0), -1)
     return min(heights, key=lambda rows: ceil_div(count, rows) * (rows + 1))
@@ -170,8 +173,8 @@ def micro_kernel(
 ) -> MicroKernel:
     """`tiles` share each chunk of the panel: the fewer they are, the faster it must be fetched."""
     width = vectors * isa.lanes
-    chunk = min(l2_bytes // T("CH",8) // (4 * width), F32.longest_running_sum)
-    unroll = min(T("UNROLL",4), ceil_div(T("PPT",_PRODUCTS_PER_TURN), rows * vectors))
+    chunk = min(l2_bytes // 8 // (4 * width), F32.longest_running_sum)
+    unroll = min(4, ceil_div(_PRODUCTS_PER_TURN, rows * vectors))
     unroll = next((n for n in (unroll, unroll + 1, unroll - 1) if n and run % n == 0), unroll)
     lines = ceil_div(width * unroll, LINE_FLOATS)
     prefetches = min(lines, 1 << (ceil_div(lines, tiles) - 1).bit_length())

@@ -34,7 +34,7 @@ class Panels:
 
     @classmethod
     def of(cls, p: Problem, isa: Isa) -> "Panels":
-        """The width depends on the channels alone, so that every image size can share the weights."""
+        """The width depends on the channels alone, so that all image sizes share the weights."""
         needed = ceil_div(p.oc, isa.lanes)
         widths = [vectors for _, vectors in isa.gemm_tiles]
         # A last panel of one vector would spend more on loads than on arithmetic.
@@ -96,7 +96,13 @@ def dense_weights(weights: Array) -> tuple[Array, bool]:
 @functools.lru_cache(maxsize=128)
 def _pack_job(panels: Panels, taps_last: bool, threads: int) -> Job:
     ic = panels.shape[2] if taps_last else panels.depth
-    values = {"oc": panels.oc, "ic": ic, "taps": panels.depth // ic, "width": panels.width, "panels": panels.count}
+    values = {
+        "oc": panels.oc,
+        "ic": ic,
+        "taps": panels.depth // ic,
+        "width": panels.width,
+        "panels": panels.count,
+    }
     return Job(_Pack(panels.isa), values, tasks=panels.shape[0] * panels.count, threads=threads)
 
 

@@ -60,7 +60,9 @@ class _Transpose:
             in_row = None if whole else k.first_lanes(count)
             masks = [None if whole else k.first_lanes(count * self.record - at) for at in starts]
             if self.to_planes:
-                vectors = [k.load(records + at, mask) for at, mask in zip(starts, masks, strict=True)]
+                vectors = [
+                    k.load(records + at, mask) for at, mask in zip(starts, masks, strict=True)
+                ]
                 for field, row in enumerate(rows):
                     k.store(row, deinterleave(vectors, field, k.lanes), in_row)
             else:
@@ -83,7 +85,13 @@ def load_transposed(k: Builder, source: Ptr, step: Int, rows: Int, columns: Int)
 
 
 def _copy_square(
-    k: Builder, source: Ptr, source_step: Int, rows: Int, target: Ptr, target_step: Int, columns: Int
+    k: Builder,
+    source: Ptr,
+    source_step: Int,
+    rows: Int,
+    target: Ptr,
+    target_step: Int,
+    columns: Int,
 ) -> None:
     square = load_transposed(k, source, source_step, rows, columns)
     for whole in k.either(rows >= k.lanes):
@@ -97,7 +105,11 @@ def _copy_square(
 def generated_copy(isa: Isa, threads: int, target: Array, source: Array) -> Call:
     """Copy (n, d, h, w, c) data. NumPy is as quick unless the copy transposes f32."""
     job = None
-    if target.size >= _SMALLEST and source.shape == target.shape and source.dtype == target.dtype == np.float32:
+    if (
+        target.size >= _SMALLEST
+        and source.shape == target.shape
+        and source.dtype == target.dtype == np.float32
+    ):
         job = _job(isa, threads, target.shape, target.strides, source.strides)
     if job is None:
         return numpy_copy(target, source)
@@ -105,9 +117,7 @@ def generated_copy(isa: Isa, threads: int, target: Array, source: Array) -> Call
 
 
 @functools.lru_cache(maxsize=64)
-def _job(
-    isa: Isa, threads: int, shape: tuple[int, ...], *sides: tuple[int, ...]
-) -> Job | None:
+def _job(isa: Isa, threads: int, shape: tuple[int, ...], *sides: tuple[int, ...]) -> Job | None:
     if any(stride % 4 for strides in sides for stride in strides):
         return None
     target, source = ([stride // 4 for stride in strides] for strides in sides)
@@ -135,6 +145,10 @@ def _job(
         "pixel_blocks": ceil_div(count, task_pixels),
     }
     for axis, outer in enumerate([*reversed(axes), *[(1, 0, 0)] * _OUTER_AXES][:_OUTER_AXES]):
-        values |= zip((f"size{axis}", f"planes_step{axis}", f"pixels_step{axis}"), outer, strict=True)
+        values |= zip(
+            (f"size{axis}", f"planes_step{axis}", f"pixels_step{axis}"), outer, strict=True
+        )
     tasks = values["channel_blocks"] * values["pixel_blocks"] * math.prod(n for n, _, _ in axes)
-    return Job(_Transpose(isa, to_planes, record), values, tasks=tasks, threads=threads, reversible=True)
+    return Job(
+        _Transpose(isa, to_planes, record), values, tasks=tasks, threads=threads, reversible=True
+    )

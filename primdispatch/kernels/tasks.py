@@ -31,7 +31,9 @@ def positions_from(
     return position, advance
 
 
-def readers(outputs: int, stride: int, taps: int, dilation: int) -> dict[int, list[tuple[int, int]]]:
+def readers(
+    outputs: int, stride: int, taps: int, dilation: int
+) -> dict[int, list[tuple[int, int]]]:
     """Along one axis of a tile: for each source offset, the (output, tap) pairs that read it."""
     found: dict[int, list[tuple[int, int]]] = {}
     for output in range(outputs):

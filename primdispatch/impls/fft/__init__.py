@@ -18,11 +18,10 @@ from primdispatch.core.implementation import Algorithm, Conf, Target
 from primdispatch.core.problem import Problem, Triple
 from primdispatch.core.reason import Refusal, unsupported
 from primdispatch.impls.fft.executor import Executor, Spectra
-from primdispatch.kernels.microkernel import T
 
 _MAX_SPECTRA_BYTES = 1 << 30
 _MIN_TAPS = 16
-_GROWTHS = (2, 3, 5, 10)  # blocks to try, as multiples of the kernel's span
+_GROWTHS = (2, 3, 4, 6, 9, 16)  # blocks to try, as multiples of the kernel's span
 # Lengths that the FFT is quick at.
 _LENGTHS = sorted(odd << bits for odd in (1, 3, 5, 9, 15) for bits in range(90))
 
@@ -69,7 +68,7 @@ def init_conf(p: Problem, target: Target) -> Conf | Refusal:
     if p.taps < _MIN_TAPS:
         message = f"the kernel has {p.taps} tap{'s' * (p.taps > 1)}, want at least {_MIN_TAPS}"
         return (unsupported("kernel", p.taps, _MIN_TAPS, message=message),)
-    blocks = dict.fromkeys(_block(p, growth) for growth in _GROWTHS if T("G",growth)==growth)
+    blocks = dict.fromkeys(_block(p, growth) for growth in _GROWTHS)
     confs = [_conf(p, target, *block) for block in blocks]
     sizes = [conf.packing.size * p.arithmetic.itemsize for conf in confs]
     if sizes[0] > _MAX_SPECTRA_BYTES:

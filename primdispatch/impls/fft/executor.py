@@ -29,7 +29,7 @@ def _complex(pairs: Array) -> Array:
 
 @attrs.frozen
 class Spectra:
-    """The weights' conjugate spectra, then the plain weights, for blocks that must be recomputed."""
+    """The weights' conjugate spectra, then the plain weights, to recompute blocks with."""
 
     shape: Shape
     dtype: str
@@ -91,7 +91,9 @@ class Executor(NumpyExecutor):
 
     def buffers(self, p: Problem, extent: Extent) -> list[Shape]:
         grid = self.grid(extent)
-        axes = zip((*grid[:2], 2 * grid[2]), self.outputs, p.strides, self.packing.lengths, strict=True)
+        axes = zip(
+            (*grid[:2], 2 * grid[2]), self.outputs, p.strides, self.packing.lengths, strict=True
+        )
         sizes = ((count - 1) * outputs * stride + length for count, outputs, stride, length in axes)
         values = 2 * extent[0] * math.prod(grid) * self.packing.points
         spare = max(p.in_channels, p.out_channels) if self.packing.by_frequency else p.out_channels
@@ -126,11 +128,15 @@ class Executor(NumpyExecutor):
         mixed = self._mix(p, signal, spectra, *map(_complex, flat)).reshape(p.out_channels, *pairs)
         result = scipy.fft.ifftn(mixed, axes=axes, norm="forward", overwrite_x=True, workers=1)
 
-        kept = result[..., *(slice(0, n * s, s) for n, s in zip(self.outputs, p.strides, strict=True))]
+        kept = result[
+            ..., *(slice(0, n * s, s) for n, s in zip(self.outputs, p.strides, strict=True))
+        ]
         kept = kept.transpose(0, 1, 2, 5, 3, 6, 4, 7)
         whole = shaped(flat[0], (*kept.shape[:-1], 2, self.outputs[2]))
         whole[..., 0, :], whole[..., 1, :] = kept.real, kept.imag
-        planes = whole.reshape(*whole.shape[:2], grid[0] * self.outputs[0], grid[1] * self.outputs[1], -1)
+        planes = whole.reshape(
+            *whole.shape[:2], grid[0] * self.outputs[0], grid[1] * self.outputs[1], -1
+        )
         _copy_channels(sums, planes[:, :, *map(slice, p.out_size)])
 
         # A NaN or Inf anywhere in a pair of blocks spreads to all its outputs.

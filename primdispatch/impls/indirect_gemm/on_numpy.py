@@ -40,9 +40,7 @@ class _Executor(NumpyExecutor):
     def temporary_bytes(self, p: Problem, extent: Extent) -> int:
         return 32 * math.prod(extent)
 
-    def multiply(
-        self, p: Problem, band: Band, buffers: list[Array]
-    ) -> Iterator[Call]:
+    def multiply(self, p: Problem, band: Band, buffers: list[Array]) -> Iterator[Call]:
         yield _multiply, p, band.src, band.weights, band.sums, *buffers
 
 

@@ -16,18 +16,19 @@ from primdispatch.desc.dtypes import Array
 from primdispatch.host.isa import Isa
 from primdispatch.impls.planar.kernel import Convolve, Tile
 from primdispatch.kernels.epilogue import Epilogue
-from primdispatch.kernels.microkernel import T
 from primdispatch.kernels.runner import GeneratedExecutor, Tasks
 from primdispatch.kernels.tasks import readers
 
 _MAX_RECORD = 8  # values that are shuffled apart at once: channels times stride
 _MAX_INTERLEAVED = 4  # output channels that one tile holds and interleaves
-_MAX_BLOCK_COLUMNS = T("PBC",1024)
+_MAX_MIXED = 7  # with more channels, the depthwise kernel fills its lanes well enough
+_MAX_BLOCK_COLUMNS = 1024
+_ANY_WIDTH = 840  # vectors that every tile divides
 
 
 @attrs.frozen
 class _Packing:
-    """[group][tile of outputs][kz][ic][kx][ky][output], or [kz][kx][ky][lane] for mixed channels."""
+    """[group][tile of outputs][kz][ic][kx][ky][output]; for mixed channels [kz][kx][ky][lane]."""
 
     shape: Shape
     dtype: str
@@ -55,7 +56,9 @@ class _Packing:
 
 def _is_flat(p: Problem) -> bool:
     """A 1x1 kernel that reads every pixel sees each image as one long row."""
-    return p.taps == 1 and p.strides == (1, 1, 1) and p.pad_l == (0, 0, 0) and p.in_size == p.out_size
+    return (
+        p.taps == 1 and p.strides == (1, 1, 1) and p.pad_l == (0, 0, 0) and p.in_size == p.out_size
+    )
 
 
 @attrs.frozen
@@ -81,7 +84,7 @@ class _Planes:
         column_blocks = ceil_div(width, kernel.block_columns)
         tasks = max(1, extent[0]) * kernel.groups * depth * column_blocks
         per_row = kernel.scratch_floats(2) - kernel.scratch_floats(1)
-        fitting = (self.l2_bytes // T("PF",8) // 4) // per_row
+        fitting = self.l2_bytes // 8 // (4 * per_row)
         row_tiles = ceil_div(height, tile.rows)
         # Rows of halo are copied by two tasks, so blocks should be higher than the kernel.
         most = max(1, min(fitting, max(24, 4 * kernel.kernel[1])) // tile.rows)
@@ -105,7 +108,14 @@ class _Planes:
 
 @functools.lru_cache(maxsize=1024)
 def _tile(
-    isa: Isa, outputs: int, period: int, most_rows: int, most_vectors: int, kh: int, stride: int, dilation: int
+    isa: Isa,
+    outputs: int,
+    period: int,
+    most_rows: int,
+    most_vectors: int,
+    kh: int,
+    stride: int,
+    dilation: int,
 ) -> tuple[float, Tile]:
     """The tile with the least time per product, and that time in multiply-adds."""
     found = []
@@ -116,59 +126,85 @@ def _tile(
                 break
             taps = even_block(kh, min(free, 7)) if rows > 1 else 1
             # An unaligned vector straddles two cache lines, and so takes two turns to load.
-            loads = 1.8 * vectors * len(readers(rows, stride, taps, dilation)) + taps * outputs * period
+            loads = (
+                1.8 * vectors * len(readers(rows, stride, taps, dilation)) + taps * outputs * period
+            )
             time = max(sums * taps, 8 * taps, loads) + 0.25 * loads + 3
             waste = round_up(most_vectors, vectors) / most_vectors
             found.append((waste * time / (sums * taps), Tile(rows, outputs, vectors, taps)))
     return min(found, key=lambda pair: pair[0])
 
 
-def generated_conf(p: Problem, target: Target, isa: Isa) -> Conf:
+def _kernel(p: Problem, target: Target, isa: Isa) -> tuple[Convolve, float]:
+    """Also gives the time of one product, in multiply-adds."""
     src_last, dst_last = (tensor.layout is not Layout.CHANNELS_FIRST for tensor in (p.src, p.dst))
-    depthwise = p.ic == p.oc == 1 and p.strides[2] == 1
-    mixed = p.groups if src_last and dst_last and depthwise and p.groups < min(8, isa.lanes + 1) else 1
-    dense = p.groups == 1
-    src_record = p.ic if src_last and dense and p.ic * p.strides[2] <= _MAX_RECORD else 1
-    dst_record = p.oc if dst_last and dense and p.oc <= _MAX_INTERLEAVED else 1
-    outputs = p.oc if dst_record > 1 else even_block(p.oc, 6 if isa.registers > 16 else 3)
+    stays_mixed = src_last and dst_last and p.ic == p.oc == p.strides[2] == 1
+    mixed = p.groups if stays_mixed and p.groups <= min(_MAX_MIXED, isa.lanes) else 1
+    splits = src_last and p.groups == 1 and p.ic * p.strides[2] <= _MAX_RECORD
+    interleaves = dst_last and p.groups == 1 and p.oc <= _MAX_INTERLEAVED
 
     flat = _is_flat(p)
     height, width = (1, math.prod(p.out_size)) if flat else (p.out_size[1], p.out_size[2] * mixed)
-    period = mixed // math.gcd(mixed, isa.lanes)
     # Few classes of size, so that ever new images do not compile ever new kernels.
-    most_vectors = ceil_div(width, isa.lanes) if width <= 4 * isa.lanes else 840
-    most_rows = 1 if height == 1 else 4
-    row_stride = 1 if p.kernel[1] == 1 else p.strides[1]
-    per_product, tile = _tile(isa, outputs, period, most_rows, most_vectors, p.kernel[1], row_stride, p.dilation[1])
-
+    per_product, tile = _tile(
+        isa,
+        outputs=p.oc if interleaves else even_block(p.oc, 6 if isa.registers > 16 else 3),
+        period=mixed // math.gcd(mixed, isa.lanes),
+        most_rows=1 if height == 1 else 4,
+        most_vectors=ceil_div(width, isa.lanes) if width <= 4 * isa.lanes else _ANY_WIDTH,
+        kh=p.kernel[1],
+        stride=1 if p.kernel[1] == 1 else p.strides[1],
+        dilation=p.dilation[1],
+    )
     step = tile.vectors * isa.lanes
     column_floats = p.ic * p.kernel[0] * (tile.rows + p.kernel[1] - 1) * p.strides[2]
     fitting = min(_MAX_BLOCK_COLUMNS, target.l2_bytes // 16 // column_floats)
-    size_class = 4 ** math.ceil(math.log(ceil_div(width, step), 4))
-    block_columns = step * max(1, min(fitting // step, size_class))
-    epilogue = Epilogue.of(p)
+    width_class = 4 ** math.ceil(math.log(ceil_div(width, step), 4))
     kernel = Convolve(
-        isa, p.groups // mixed, p.ic, p.oc, p.kernel, p.strides,
-        (*p.dilation[:2], p.dilation[2] * mixed), src_record, dst_record, mixed, tile, block_columns, epilogue,
+        isa=isa,
+        groups=p.groups // mixed,
+        ic=p.ic,
+        oc=p.oc,
+        kernel=p.kernel,
+        strides=p.strides,
+        dilation=(*p.dilation[:2], p.dilation[2] * mixed),
+        src_record=p.ic if splits else 1,
+        dst_record=p.oc if interleaves else 1,
+        mixed=mixed,
+        tile=tile,
+        block_columns=step * max(1, min(fitting // step, width_class)),
+        epilogue=Epilogue.of(p),
     )
-    planes = _Planes(kernel, flat, target.l2_bytes)
-    packing = _Packing(weights_shape(p), p.arithmetic.name, outputs, (mixed > 1) * period * isa.lanes)
+    return kernel, per_product
 
-    tasks = planes.cut(p.extent, target.threads)
-    images, depth = p.batch, planes.size(p.out_size)[0]
-    lanes = images * depth * round_up(height, tile.rows) * round_up(width, step) * kernel.groups * p.oc
-    copied = tasks.count * tasks.scratch_bytes / 4 * min(1, (width + kernel.halo + step) / kernel.pitch)
+
+def generated_conf(p: Problem, target: Target, isa: Isa) -> Conf:
+    kernel, per_product = _kernel(p, target, isa)
+    tile, planes = kernel.tile, _Planes(kernel, _is_flat(p), target.l2_bytes)
+    repeated_to = kernel.period * isa.lanes if kernel.mixed > 1 else 0
+    packing = _Packing(weights_shape(p), p.arithmetic.name, tile.outputs, repeated_to)
+
+    tasks, step = planes.cut(p.extent, target.threads), tile.vectors * isa.lanes
+    depth, height, width = planes.size(p.out_size)
+    rows = p.batch * depth * round_up(height, tile.rows) * kernel.groups * p.oc
+    per_result = 1.15 * p.ic * p.taps * per_product + 2 * kernel.epilogue.operations + 6
+    filled = min(1, (width + kernel.halo + step) / kernel.pitch)
+    copied = tasks.count * tasks.scratch_bytes / 4 * filled
+
+    def layout(record: int) -> Layout:
+        return Layout.CHANNELS_LAST if max(record, kernel.mixed) > 1 else Layout.CHANNELS_FIRST
+
     return Conf(
-        summary=f"width in the lanes, tiles of {tile.rows}x{step} by {outputs} output{'s' * (outputs > 1)}",
+        summary=f"width in the lanes, tiles of {tile.outputs}x{tile.rows}x{step}",
         executor=GeneratedExecutor(kernel, planes.cut, reversible=True, rename=planes.sizes),
         packing=packing,
         packing_work=Work(numpy_bytes=40 * packing.size, calls=12),
         work=Work(
-            flops=2 * lanes * (p.ic * p.taps * per_product + 2 * epilogue.operations + 6) + 16 * copied,
-            bytes=3 * (p.src_elements + p.dst_elements) + packing.size,
+            flops=2 * rows * round_up(width, step) * per_result + 16 * copied,
+            bytes=target.waiting_bytes(p.data_bytes) + 2 * packing.size,
             threads=useful_threads(tasks.count, target.threads),
         ),
-        src_layout=Layout.CHANNELS_LAST if max(src_record, mixed) > 1 else Layout.CHANNELS_FIRST,
-        dst_layout=Layout.CHANNELS_LAST if max(dst_record, mixed) > 1 else Layout.CHANNELS_FIRST,
+        src_layout=layout(kernel.src_record),
+        dst_layout=layout(kernel.dst_record),
         band_multiple=(1, tile.rows, 1),
     )

@@ -4,6 +4,7 @@ each channel and phase of the stride, and computes register tiles from those wit
 
 import math
 from collections.abc import Callable, Sequence
+from typing import TypeVar
 
 import attrs
 
@@ -13,10 +14,11 @@ from primdispatch.core.types import F32
 from primdispatch.host.isa import Isa
 from primdispatch.jit.builder import Builder, Var
 from primdispatch.jit.values import Index, Int, Ptr, Vec
-from primdispatch.kernels.epilogue import DST, SRC, WEIGHTS, Epilogue
-from primdispatch.kernels.microkernel import T
+from primdispatch.kernels.epilogue import SRC, WEIGHTS, Epilogue
 from primdispatch.kernels.shuffles import deinterleave, interleave
 from primdispatch.kernels.tasks import readers, unravel
+
+Count = TypeVar("Count", int, Int)
 
 
 @attrs.frozen
@@ -68,12 +70,12 @@ class Convolve:
         """An odd number of cache lines, so that rows spread over all cache sets."""
         return (ceil_div(self.block_columns + self.halo, LINE_FLOATS) | 1) * LINE_FLOATS
 
-    def plane_rows(self, rows: Index) -> Index:
+    def plane_rows(self, rows: Count) -> Count:
         span = (self.kernel[1] - 1) * self.dilation[1] + 1
         return (rows - 1) * (self.strides[1] // self.row_step) + span
 
     def scratch_floats(self, rows: int) -> int:
-        return self.kernel[0] * self.ic * self.phases * int(self.plane_rows(rows)) * self.pitch
+        return self.kernel[0] * self.ic * self.phases * self.plane_rows(rows) * self.pitch
 
     def emit(self, k: Builder) -> None:
         task, tile = _Task(k, self), self.tile
@@ -99,7 +101,7 @@ class _Task:
         self.columns = (k.arg("out_w") - self.x).at_most(spec.block_columns)
         self.rows = (k.arg("out_h") - self.y).at_most(k.arg("block_rows"))
         whole_rows = (self.rows + (spec.tile.rows - 1)) // spec.tile.rows * spec.tile.rows
-        self.plane_rows = k.integer(spec.plane_rows(whole_rows))
+        self.plane_rows = spec.plane_rows(whole_rows)
         self.plane = self.plane_rows * spec.pitch
 
     def copy_source(self) -> None:
@@ -116,14 +118,20 @@ class _Task:
         ):
             z = self.z * spec.strides[0] + kz * spec.dilation[0] - k.arg("pad_d")
             y = self.y * spec.strides[1] + row * spec.row_step - k.arg("pad_h")
-            volume = ((self.image * spec.groups + self.group) * spec.ic + channel) // spec.src_record
+            volume = (
+                (self.image * spec.groups + self.group) * spec.ic + channel
+            ) // spec.src_record
             source = k.array(SRC) + ((volume * depth + z) * height + y) * row_length
             length = k.select(z.within(depth) & y.within(height), row_length, k.integer(0))
-            target = k.scratch + ((kz * spec.ic + channel) * spec.phases * self.plane + row * spec.pitch)
+            target = k.scratch + (
+                (kz * spec.ic + channel) * spec.phases * self.plane + row * spec.pitch
+            )
             ahead = row_length * (spec.row_step if spec.kernel[1] > 1 else height * depth)
             self._copy_row(source, start, length, target, columns, ahead)
 
-    def _copy_row(self, source: Ptr, start: Int, length: Int, target: Ptr, columns: Int, ahead: Int) -> None:
+    def _copy_row(
+        self, source: Ptr, start: Int, length: Int, target: Ptr, columns: Int, ahead: Int
+    ) -> None:
         """Cells outside `source[:length]` are padding."""
         k, spec = self.k, self.spec
         record = spec.strides[2] * spec.src_record
@@ -132,11 +140,15 @@ class _Task:
             cells = [at + n * k.lanes for n in range(record)]
             for inside in k.either((at >= 0) & (at + record * k.lanes <= length)):
                 vectors = [
-                    k.load(source + c, None if inside else k.lanes_from(0 - c) & k.first_lanes(length - c))
+                    k.load(
+                        source + c,
+                        None if inside else k.lanes_from(0 - c) & k.first_lanes(length - c),
+                    )
                     for c in cells
                 ]
-                if inside and T("PPS",1):
-                    for c in cells: k.prefetch(source + (c + ahead), level=2)
+                if inside:
+                    for c in cells:
+                        k.prefetch(source + (c + ahead), level=2)
                 for channel in range(spec.src_record):
                     for phase in range(spec.phases):
                         plane = target + self.plane * (channel * spec.phases + phase)
@@ -170,7 +182,9 @@ class _Task:
                 for ky, height in k.pieces(spec.kernel[1], tile.taps_at_once):
                     with k.loop(spec.kernel[2]) as kx:
                         shift, phase = divmod(kx * spec.dilation[2], spec.strides[2])
-                        source = plane + (phase * self.plane + ky * (spec.dilation[1] * spec.pitch) + shift)
+                        source = plane + (
+                            phase * self.plane + ky * (spec.dilation[1] * spec.pitch) + shift
+                        )
                         tap = (index * spec.kernel[2] + kx) * spec.kernel[1] + ky
                         self._multiply(sums, source, weights + tap * tap_floats, height, outputs)
             if planes > per_subtotal:
@@ -180,7 +194,9 @@ class _Task:
             for n, total in enumerate(sums):
                 k.store(totals + n * k.lanes, total.get())
 
-    def _multiply(self, sums: list[Var[Vec]], source: Ptr, weights: Ptr, height: int, outputs: int) -> None:
+    def _multiply(
+        self, sums: list[Var[Vec]], source: Ptr, weights: Ptr, height: int, outputs: int
+    ) -> None:
         k, spec, tile = self.k, self.spec, self.spec.tile
         row_readers = readers(tile.rows, spec.strides[1] // spec.row_step, height, spec.dilation[1])
         for turn in range(spec.period):
@@ -211,7 +227,9 @@ class _Task:
             unrolled = spec.period * k.lanes
             with k.loop(left.at_most(tile.vectors * k.lanes), step=unrolled) as at:
                 if record > 1:
-                    planes = [k.load(sums + (at + n * tile.vectors * k.lanes)) for n in range(record)]
+                    planes = [
+                        k.load(sums + (at + n * tile.vectors * k.lanes)) for n in range(record)
+                    ]
                     vectors = interleave(planes, k.lanes)
                 else:
                     vectors = [k.load(sums + (at + n)) for n in range(0, unrolled, k.lanes)]
@@ -228,9 +246,8 @@ class _Task:
             pattern = [(start + lane) % channels for lane in range(k.lanes)]
             return lambda at: k.load(k.array(at), channels).shuffle(pattern)
 
-        for whole in (False,) if k.isa.cheap_masks else k.either(count >= len(vectors) * k.lanes):
+        for whole in k.either(count >= len(vectors) * k.lanes):
             for n, vector in enumerate(vectors):
                 start = n * k.lanes
                 lanes = None if whole else k.first_lanes(count - start)
-                if T("PPD",1): k.prefetch(k.array(DST) + (offset + start + T("PPDD",128)), level=T("PPD",1))
                 spec.epilogue.store(k, vector, offset + start, per_channel(start), lanes)

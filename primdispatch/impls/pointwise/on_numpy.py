@@ -43,7 +43,9 @@ def numpy_conf(p: Problem, target: Target) -> Conf:
         run = min(p.out_size[2], 12)
         work = gemm.blas_work(p.batch * p.groups, math.prod(p.out_size), p.ic, p.oc, target.threads)
     copied = gemm.copy_cost(copies * p.pixels * p.in_channels, run)
-    return _Executor(layout, product=gemm.GroupedProduct.of(p, layout, target.threads), copies=copies).conf(
+    return _Executor(
+        layout, product=gemm.GroupedProduct.of(p, layout, target.threads), copies=copies
+    ).conf(
         p,
         target,
         "one BLAS product",

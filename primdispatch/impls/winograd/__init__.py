@@ -13,7 +13,6 @@ from primdispatch.core.reason import Reason, Refusal, unsupported
 from primdispatch.impls.winograd.generated import generated_conf
 from primdispatch.impls.winograd.on_numpy import numpy_conf
 from primdispatch.impls.winograd.transforms import TILES
-from primdispatch.kernels.microkernel import T
 
 
 def _refusals(p: Problem) -> Iterator[Reason]:
@@ -32,7 +31,8 @@ def init_conf(p: Problem, target: Target) -> Conf | Refusal:
         return reasons
     isa = target.isa
     confs = (
-        generated_conf(p, target, isa, tile) if isa else numpy_conf(p, target, tile) for tile in TILES if T("WTILE",tile)==tile
+        generated_conf(p, target, isa, tile) if isa else numpy_conf(p, target, tile)
+        for tile in TILES
     )
     return min(confs, key=lambda conf: conf.seconds(p, target.isa))
 

@@ -14,9 +14,14 @@ from primdispatch.host.isa import Isa
 from primdispatch.impls.winograd.kernel import Convolve, TransformWeights, spread_stride
 from primdispatch.jit.pool import Job
 from primdispatch.kernels.epilogue import Epilogue
-from primdispatch.kernels.microkernel import T, choose_rows, micro_kernel
+from primdispatch.kernels.microkernel import choose_rows, micro_kernel
 from primdispatch.kernels.panels import Panels
 from primdispatch.kernels.runner import GeneratedExecutor, Tasks
+
+# Tiles in a block: to be worth keeping the weights in L2 beside them, and to hide fetching the
+# weights from further away.
+_MIN_RESIDENT_TILES = 12
+_MIN_STREAMED_TILES = 48
 
 
 @attrs.frozen
@@ -58,12 +63,11 @@ def _cut(packing: _Packing, rows: int, l2_bytes: int, extent: Extent, threads: i
     count = _tile_count(extent, packing.tile)
     panels, positions = packing.panels, (packing.tile + 2) ** 2
     tile_bytes = 4 * positions * (spread_stride(packing.shape[2]) + panels.width)
-    room = l2_bytes * T("WR",90) // 100 - 4 * packing.transformed_size
-    most = room // tile_bytes
-    if most < T("WMIN",12):
-        most = max(T("WT",48), l2_bytes * 2 // 3 // tile_bytes)
+    most = (l2_bytes * 9 // 10 - 4 * packing.transformed_size) // tile_bytes
+    if most < _MIN_RESIDENT_TILES:
+        most = max(_MIN_STREAMED_TILES, l2_bytes * 2 // 3 // tile_bytes)
     row_tiles = max(1, ceil_div(count, rows))
-    tile_blocks = ceil_div(row_tiles, max(1, min(most, 96) // rows))
+    tile_blocks = ceil_div(row_tiles, max(1, min(most, 2 * _MIN_STREAMED_TILES) // rows))
     # Splitting panels repeats the source's transform, but splitting tiles repeats the weights.
     if tile_blocks >= threads or panels.count == 1:
         tile_blocks = min(row_tiles, round_up(tile_blocks, threads))
@@ -76,13 +80,17 @@ def _cut(packing: _Packing, rows: int, l2_bytes: int, extent: Extent, threads: i
     block_panels = ceil_div(panels.count, splits)
     task_bytes = block * rows * tile_bytes + 4 * (spread_stride(packing.shape[2]) + 32 * positions)
     task_bytes += 4 * block * rows * panels.width
-    values = {"tiles": count, "block_tiles": block * rows, "tile_blocks": tile_blocks, "block_panels": block_panels}
+    values = {
+        "tiles": count,
+        "block_tiles": block * rows,
+        "tile_blocks": tile_blocks,
+        "block_panels": block_panels,
+    }
     return Tasks(tile_blocks * ceil_div(panels.count, block_panels), task_bytes, values)
 
 
 def generated_conf(p: Problem, target: Target, isa: Isa, tile: int) -> Conf:
     panels = Panels.of(p, isa)
-    if T("NV",0) and isa.lanes==T("L",16): panels = attrs.evolve(panels, vectors=T("NV",0))
     packing, count = _Packing(panels, tile), _tile_count(p.extent, tile)
     rows = choose_rows(isa, panels.vectors, count)
     cut = functools.partial(_cut, packing, rows, target.l2_bytes)
@@ -90,11 +98,16 @@ def generated_conf(p: Problem, target: Target, isa: Isa, tile: int) -> Conf:
     block, tile_blocks = tasks.values["block_tiles"], tasks.values["tile_blocks"]
     micro = micro_kernel(isa, rows, panels.vectors, 1, p.ic, block // rows, target.l2_bytes)
     epilogue, positions = Epilogue.of(p), (tile + 2) ** 2
-    products = p.ic * panels.padded_oc * max(1.15, 1.2 / panels.vectors + 0.3)
-    transforms = 14 * round_up(p.ic, isa.lanes) * (tasks.count // tile_blocks) + 16 * panels.padded_oc
+    products = p.ic * panels.padded_oc * micro.time_per_product(panels.vectors)
+    transforms = (
+        14 * round_up(p.ic, isa.lanes) * (tasks.count // tile_blocks) + 16 * panels.padded_oc
+    )
     resident = 4 * packing.transformed_size < target.l2_bytes * 3 // 4
     streamed = 0 if resident else 4 * packing.transformed_size * tile_blocks
-    flops = 2 * round_up(count, rows) * positions * (products + transforms) + 2 * epilogue.operations * p.dst_elements
+    flops = (
+        2 * round_up(count, rows) * positions * (products + transforms)
+        + 2 * epilogue.operations * p.dst_elements
+    )
     return Conf(
         summary=f"F({tile},3) in blocks of {block} tiles",
         executor=GeneratedExecutor(Convolve(panels, tile, micro, epilogue), cut),
@@ -102,7 +115,7 @@ def generated_conf(p: Problem, target: Target, isa: Isa, tile: int) -> Conf:
         packing_work=Work(bytes=7 * packing.size, threads=target.threads, calls=24),
         work=Work(
             flops=flops,
-            bytes=2 * (p.src_elements + p.dst_elements) + 0.6 * streamed,
+            bytes=target.waiting_bytes(p.data_bytes) + 0.6 * streamed,
             threads=useful_threads(tasks.count, target.threads),
         ),
         band_multiple=(1, tile, tile),

@@ -13,9 +13,9 @@ from primdispatch.desc.dtypes import Array
 from primdispatch.host.isa import Isa
 from primdispatch.impls.winograd.transforms import transforms
 from primdispatch.jit.builder import Builder, Lanes, Var
-from primdispatch.jit.values import Index, Int, Ptr, Vec
+from primdispatch.jit.values import Index, Int, Ptr, Vec, Words
 from primdispatch.kernels.epilogue import DST, SRC, WEIGHTS, Epilogue
-from primdispatch.kernels.microkernel import MicroKernel, Sums, T
+from primdispatch.kernels.microkernel import MicroKernel, Sums
 from primdispatch.kernels.panels import Panels
 from primdispatch.kernels.tasks import positions_from
 
@@ -40,7 +40,10 @@ def _evaluate(matrix: Array, vectors: Sequence[Vec]) -> list[Vec]:
     for plus, minus in zip(matrix[1:-1:2], matrix[2:-1:2], strict=True):
         even, odd = (plus + minus) / 2, (plus - minus) / 2
         scale = float(odd[np.flatnonzero(abs(odd) > 1e-12)[-1]])
-        shared, differing = _combine(even.tolist(), vectors), _combine((odd / scale).tolist(), vectors)
+        shared, differing = (
+            _combine(even.tolist(), vectors),
+            _combine((odd / scale).tolist(), vectors),
+        )
         results += [differing.fma(scale, shared), differing.fma(-scale, shared)]
     return [*results, _combine(matrix[-1].tolist(), vectors)]
 
@@ -71,7 +74,9 @@ class TransformWeights:
         # One row of positions at a time: all at once would write to more pages than the TLB holds.
         for row in range(side):
             with k.loop(step, step=k.lanes) as at:
-                taps = [[k.load(plain + (step * (3 * y + x) + at)) for y in range(3)] for x in range(3)]
+                taps = [
+                    [k.load(plain + (step * (3 * y + x) + at)) for y in range(3)] for x in range(3)
+                ]
                 mixed = [_combine(matrix[row].tolist(), column) for column in taps]
                 for column, vector in enumerate(_evaluate(matrix, mixed)):
                     k.store(spread + (step * (row * side + column) + at), vector)
@@ -110,7 +115,9 @@ class _Task:
         self.count = (k.arg("tiles") - self.first).at_most(block)
         self.row_tiles = (self.count + (rows - 1)) // rows
         self.stride = spread_stride(self.ic)
-        self.position_stride = block * self.stride // (2 * LINE_FLOATS) * (2 * LINE_FLOATS) + LINE_FLOATS
+        self.position_stride = (
+            block * self.stride // (2 * LINE_FLOATS) * (2 * LINE_FLOATS) + LINE_FLOATS
+        )
         self.zeros = k.scratch
         self.spread = self.zeros + self.stride
         self.products = self.spread + self.position_stride * self.side**2
@@ -127,7 +134,7 @@ class _Task:
             yield index, image, row * tile, column * tile
             advance()
 
-    def _source_pixel(self, image: Int, y: Int, xs: Sequence[Int]) -> list[Ptr]:
+    def _source_pixels(self, image: Int, y: Int, xs: Sequence[Int]) -> list[Ptr]:
         """Coordinates count from the start of the padding, which reads as zeros."""
         k = self.k
         y, width = y - k.arg("pad_h"), k.arg("in_w")
@@ -137,30 +144,17 @@ class _Task:
         return [k.select(x.within(width), row + x * self.ic, self.zeros) for x in cells]
 
     def transform_source(self) -> None:
-        k, side, matrix = self.k, self.side, transforms(self.spec.tile).source
+        k, side = self.k, self.side
         with k.loop(self.stride, step=k.lanes) as at:
             k.store(self.zeros + at, k.zero)
-        table, half = k.stack(side**2).words(), k.stack(side**2)
+        table = k.stack(side**2).words()
         with self._tiles() as (index, image, y, x):
             with k.loop(side) as row:
-                pixels = self._source_pixel(image, y + row, [x + n for n in range(side)])
+                pixels = self._source_pixels(image, y + row, [x + n for n in range(side)])
                 for column, pixel in enumerate(pixels):
                     k.store_word(table + (row * side + column), pixel)
             with k.loop(self.ic, step=k.lanes) as channel:
-                lanes = k.first_lanes(self.ic - channel) if self.ic % k.lanes else None
-                for row in range(side):
-                    pixels = [k.load_pointer(table + (row * side + n)) + channel for n in range(side)]
-                    if T("WPS",1):
-                        for pixel in pixels[2:]:
-                            k.prefetch(pixel + self.spec.tile * self.ic, level=2)
-                    for column, vector in enumerate(_evaluate(matrix, [k.load(p, lanes) for p in pixels])):
-                        k.store(half + (column * side + row) * k.lanes, vector)
-                target = Var(self.spread + (index * self.stride + channel))
-                with k.loop(side) as column:
-                    mixed = [k.load(half + (column * side + row) * k.lanes) for row in range(side)]
-                    for row, vector in enumerate(_evaluate(matrix, mixed)):
-                        k.store(target.get() + self.position_stride * (row * side), vector)
-                    target.set(target.get() + self.position_stride)
+                self._transform_tile(table, channel, self.spread + (index * self.stride + channel))
         # The micro-kernel takes whole tiles of rows, and stale scratch might hold subnormals.
         with k.loop(side**2) as position:
             start = self.spread + position * self.position_stride
@@ -168,13 +162,32 @@ class _Task:
             with k.loop(stop, self.count * self.stride, k.lanes) as at:
                 k.store(start + at, k.zero)
 
+    def _transform_tile(self, table: Words, channel: Int, target: Ptr) -> None:
+        """One vector of channels of the pixels in `table`."""
+        k, side, matrix = self.k, self.side, transforms(self.spec.tile).source
+        half = k.stack(side**2)
+        lanes = k.first_lanes(self.ic - channel) if self.ic % k.lanes else None
+        for row in range(side):
+            pixels = [k.load_pointer(table + (row * side + n)) + channel for n in range(side)]
+            for pixel in pixels[2:]:  # the next tile's
+                k.prefetch(pixel + self.spec.tile * self.ic, level=2)
+            for n, vector in enumerate(_evaluate(matrix, [k.load(at, lanes) for at in pixels])):
+                k.store(half + (n * side + row) * k.lanes, vector)
+        with k.loop(side) as column:
+            mixed = [k.load(half + (column * side + row) * k.lanes) for row in range(side)]
+            top = target + column * self.position_stride
+            for row, vector in enumerate(_evaluate(matrix, mixed)):
+                k.store(top + self.position_stride * (row * side), vector)
+
     def multiply(self, channel: Index, width: int) -> None:
         k, positions, rows = self.k, self.side**2, self.spec.micro.rows
         panel = k.array(WEIGHTS) + (self.spec.panels.size + channel * (positions * self.ic))
         with k.loop(positions) as position:
 
             def rows_of(tile: Int, tap: Int) -> list[Ptr]:
-                corner = self.spread + (position * self.position_stride + tile * (rows * self.stride))
+                corner = self.spread + (
+                    position * self.position_stride + tile * (rows * self.stride)
+                )
                 return [corner + row * self.stride for row in range(rows)]
 
             def finish(tile: Int, sums: Sums) -> None:
@@ -185,7 +198,9 @@ class _Task:
 
             weights = panel + position * (self.ic * width)
             vectors = width // k.lanes
-            self.spec.micro.sweep(k, vectors, weights, self.row_tiles, self.partial, rows_of, finish)
+            self.spec.micro.sweep(
+                k, vectors, weights, self.row_tiles, self.partial, rows_of, finish
+            )
 
     def transform_back(self, channel: Index, channels: int) -> None:
         k, side, tile = self.k, self.side, self.spec.tile
@@ -195,9 +210,9 @@ class _Task:
             lanes: Lanes = k.first_lanes(channels - at) if channels < width else None
             products = self.products + (index * (side**2 * width) + at)
             for column in range(side):
-                vectors = [k.load(products + (row * side + column) * width) for row in range(side)]
-                for row, vector in enumerate(_gather(matrix, vectors)):
-                    k.store(half + (row * side + column) * k.lanes, vector)
+                vectors = [k.load(products + (n * side + column) * width) for n in range(side)]
+                for n, vector in enumerate(_gather(matrix, vectors)):
+                    k.store(half + (n * side + column) * k.lanes, vector)
 
             with k.loop((k.arg("out_h") - y).at_most(tile)) as row:
                 mixed = [k.load(half + (row * side + column) * k.lanes) for column in range(side)]
@@ -208,18 +223,22 @@ class _Task:
                     panel = k.array(WEIGHTS) + (channel * (9 * self.ic) + at)
                     self._recompute(sums, panel, width, image, y + row, x)
                 pixel = ((image * k.arg("out_h") + y + row) * k.arg("out_w") + x) * oc
-                for n, vector in enumerate(sums):
+                for n, result in enumerate(sums):
                     with k.when(x + n < k.arg("out_w")):
-                        if T("WPD",1): k.prefetch(k.array(DST) + (pixel + (n + tile) * oc + channel + at), level=2)
-                        self.spec.epilogue.store_channels(k, vector.get(), pixel + n * oc, channel + at, lanes)
+                        k.prefetch(k.array(DST) + (pixel + (n + tile) * oc + channel + at), level=2)
+                        self.spec.epilogue.store_channels(
+                            k, result.get(), pixel + n * oc, channel + at, lanes
+                        )
 
-    def _recompute(self, sums: list[Var[Vec]], panel: Ptr, width: int, image: Int, y: Int, x: Int) -> None:
+    def _recompute(
+        self, sums: list[Var[Vec]], panel: Ptr, width: int, image: Int, y: Int, x: Int
+    ) -> None:
         """One row of a tile's outputs, from the definition."""
         k = self.k
         for total in sums:
             total.set(k.zero)
         with k.loop(3) as ky, k.loop(3) as kx:
-            pixels = self._source_pixel(image, y + ky, [x + kx + n for n in range(len(sums))])
+            pixels = self._source_pixels(image, y + ky, [x + kx + n for n in range(len(sums))])
             weights = panel + (ky * 3 + kx) * (self.ic * width)
             subtotals = [Var(k.zero) for _ in sums]
             with k.loop(self.ic) as i:

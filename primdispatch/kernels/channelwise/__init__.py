@@ -14,7 +14,6 @@ from primdispatch.host.isa import Isa
 from primdispatch.kernels.channelwise.kernel import Convolve
 from primdispatch.kernels.channelwise.packing import Lanewise
 from primdispatch.kernels.epilogue import Epilogue
-from primdispatch.kernels.microkernel import T
 from primdispatch.kernels.runner import GeneratedExecutor, Tasks
 from primdispatch.kernels.tasks import readers
 
@@ -50,16 +49,30 @@ def _cut(kernel: Convolve, extent: Extent, threads: int) -> Tasks:
 
 @functools.lru_cache(maxsize=1024)
 def _tile(
-    isa: Isa, ic: int, shuffles: bool, kernel: Triple, strides: Triple, dilation: int, height: int
+    isa: Isa,
+    ic: int,
+    shuffles: bool,
+    kernel: Triple,
+    strides: Triple,
+    dilation: int,
+    height: int,
+    most_rows: int,
 ) -> tuple[float, int, tuple[int, int]]:
     """The least time per product, in multiply-adds, with its rows and taps at once."""
     found = []
     heights, widths = ({even_block(size, most) for most in range(1, 9)} for size in kernel[1:])
-    for rows, high, wide in itertools.product(range(1, 8), heights, widths):
-        source_rows, live = len(readers(rows, strides[1], high, dilation)), ceil_div(wide, strides[2])
+    for rows, high, wide in itertools.product(range(1, most_rows + 1), heights, widths):
+        source_rows, live = (
+            len(readers(rows, strides[1], high, dilation)),
+            ceil_div(wide, strides[2]),
+        )
         weights = high * wide * ic
         registers = rows * live + source_rows * (1 + shuffles) + 2 + isa.registers // 32
-        if registers > isa.registers or source_rows > _MAX_SOURCE_ROWS or rows * weights > _MAX_PRODUCTS:
+        if (
+            registers > isa.registers
+            or source_rows > _MAX_SOURCE_ROWS
+            or rows * weights > _MAX_PRODUCTS
+        ):
             continue
         pixels = source_rows * min(wide, strides[2])
         passes = ceil_div(kernel[1], high) * ceil_div(kernel[2], wide)
@@ -76,13 +89,24 @@ def _tile(
 def channelwise_conf(p: Problem, target: Target, isa: Isa) -> Conf:
     packing, epilogue = Lanewise(isa, weights_shape(p), p.arithmetic.name), Epilogue.of(p)
     images, depth, height, width = p.extent
-    shape = Convolve(packing, p.strides, p.dilation, 1, (1, 1), epilogue)
-    strides = (*p.strides[:2], shape.lattice_stride)
-    # Any tile fits 60 rows; only lower images are worth a kernel of their own.
-    height_class = ceil_div(height, target.threads) if height < 16 else 60
-    per_product, rows, taps = _tile(isa, p.ic, p.ic * p.oc > 1, p.kernel, strides, p.dilation[1], height_class)
-    kernel = attrs.evolve(shape, rows=rows, taps_at_once=taps)
-    lanes = images * depth * height * (width + 2 * min(shape.output_step, width)) * packing.vectors * isa.lanes
+    spill = p.data_bytes / (target.threads * target.l2_bytes) if p.taps * p.ic < 16 else 0
+    kernel = Convolve(packing, p.strides, p.dilation, 1, (1, 1), epilogue, prefetches=spill > 4)
+    # Any tile fits 420 rows; only low images are worth a kernel of their own.
+    height_class = ceil_div(height, target.threads) if height < 16 else 420
+    most_rows = 7 if spill < 0.7 else 3 if p.strides[1] == 1 else 2  # each row is a stream to fetch
+    per_product, rows, taps = _tile(
+        isa,
+        p.ic,
+        p.ic * p.oc > 1,
+        p.kernel,
+        (*p.strides[:2], kernel.lattice_stride),
+        p.dilation[1],
+        height_class,
+        most_rows,
+    )
+    kernel = attrs.evolve(kernel, rows=rows, taps_at_once=taps)
+    columns = width + 2 * min(kernel.output_step, width)
+    lanes = images * depth * height * columns * packing.vectors * isa.lanes
     return Conf(
         summary=f"channels in the lanes, {rows} row{'s' * (rows > 1)} at once",
         executor=GeneratedExecutor(kernel, functools.partial(_cut, kernel), reversible=True),
@@ -90,7 +114,7 @@ def channelwise_conf(p: Problem, target: Target, isa: Isa) -> Conf:
         packing_work=Work(numpy_bytes=40 * packing.size, calls=12),
         work=Work(
             flops=2 * lanes * (p.taps * p.ic * per_product + 2 * epilogue.operations),
-            bytes=3 * (p.src_elements + p.dst_elements),
+            bytes=target.waiting_bytes(p.data_bytes),
             threads=useful_threads(_cut(kernel, p.extent, target.threads).count, target.threads),
         ),
         band_multiple=(1, rows, 1),

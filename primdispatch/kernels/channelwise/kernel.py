@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator
 
 import attrs
 
-from primdispatch.core.counting import ceil_div
+from primdispatch.core.counting import LINE_FLOATS, ceil_div
 from primdispatch.core.problem import Triple
 from primdispatch.host.isa import Isa
 from primdispatch.jit.builder import Builder, Lanes, Var
@@ -30,6 +30,7 @@ class Convolve:
     rows: int
     taps_at_once: tuple[int, int]  # in height and width; further passes add up in scratch
     epilogue: Epilogue
+    prefetches: bool  # the next vector's lines: a gain from main memory, a loss from any cache
 
     @property
     def isa(self) -> Isa:
@@ -119,7 +120,13 @@ class _Strip:
     """`count` outputs, `output_step` apart, in each of a few rows."""
 
     def __init__(
-        self, k: Builder, spec: Convolve, channels: _Channels, corner: tuple[Int, ...], real_rows: Int, count: Int
+        self,
+        k: Builder,
+        spec: Convolve,
+        channels: _Channels,
+        corner: tuple[Int, ...],
+        real_rows: Int,
+        count: Int,
     ) -> None:
         self.k, self.spec, self.channels, self.count = k, spec, channels, count
         self.image, *self.corner = corner
@@ -179,18 +186,24 @@ class _Strip:
             first = first.at_least(0 - (x + taps[-1] * spacing).at_least(0) // turn_columns)
             skipped = (0 - x - taps[-1] * spacing).at_least(0) // turn_columns
             first = k.select(skipped > 0, skipped, first)
-            stop = stop.at_most(((k.arg("in_w") - x).at_least(0) + (turn_columns - 1)) // turn_columns)
+            stop = stop.at_most(
+                ((k.arg("in_w") - x).at_least(0) + (turn_columns - 1)) // turn_columns
+            )
             stop = k.select((y + max(row_readers) >= 0) & (y < rows_there), stop, first)
 
         line = (self.image * k.arg("in_d") + z) * k.arg("in_h") + y
         cell = Var(x + first * turn_columns + taps[0] * spacing)
-        start = k.array(SRC) + ((line * k.arg("in_w") + cell.get()) * in_channels + self.channels.source)
+        start = k.array(SRC) + (
+            (line * k.arg("in_w") + cell.get()) * in_channels + self.channels.source
+        )
         zeros = k.stack(1)
         k.store(zeros, k.zero)
         sources, steps = {}, {}
         for row in row_readers:
             is_there = (y + row).within(rows_there)
-            sources[row] = Var(k.select(is_there, start + k.arg("in_w") * (row * in_channels), zeros))
+            sources[row] = Var(
+                k.select(is_there, start + k.arg("in_w") * (row * in_channels), zeros)
+            )
             steps[row] = k.select(is_there, k.integer(spacing * in_channels), k.integer(0))
 
         with k.when(first < stop):
@@ -200,7 +213,12 @@ class _Strip:
                 for tap in taps:
                     with k.when(cell.get().within(k.arg("in_w"))):
                         lanes = self.channels.source_lanes
-                        pixels = {row: k.load(source.get(), lanes) for row, source in sources.items()}
+                        if spec.prefetches:
+                            for source in sources.values():
+                                k.prefetch(source.get() + LINE_FLOATS, level=2)
+                        pixels = {
+                            row: k.load(source.get(), lanes) for row, source in sources.items()
+                        }
                         self._multiply(sums, pixels, weights, tap, height, width)
                     gap = 1 if tap < taps[-1] else stride - len(taps) + 1
                     cell.set(cell.get() + gap * spacing)
@@ -251,7 +269,9 @@ class _Strip:
         if self.ic == self.oc == 1:
             return pixel
         last = self.spec.packing.groups_per_vector - 1
-        return pixel.shuffle([min(lane // self.oc, last) * self.ic + i for lane in range(self.k.lanes)])
+        return pixel.shuffle(
+            [min(lane // self.oc, last) * self.ic + i for lane in range(self.k.lanes)]
+        )
 
     def _store(self, index: Int, sums: list[Vec]) -> None:
         """Outputs come in order, so a running offset replaces the index."""
@@ -263,5 +283,7 @@ class _Strip:
                 if row:
                     branches.enter_context(k.when(self.real_rows > row))
                     offset += self.row_stride
+                if self.spec.prefetches:
+                    k.prefetch(k.array(DST) + (offset + LINE_FLOATS), level=2)
                 lanes = self.channels.target_lanes
                 self.spec.epilogue.store(k, vector, offset, self.per_channel.__getitem__, lanes)
