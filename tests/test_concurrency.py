@@ -89,7 +89,7 @@ def test_threads_limits_blas_until_the_call_ends_even_if_interrupted(monkeypatch
     def interrupt(*arguments):
         raise KeyboardInterrupt(min(blas_limits()))
 
-    monkeypatch.setattr(epilogue, "finish", interrupt)
+    monkeypatch.setattr(epilogue, "calls", interrupt)
     with pytest.raises(KeyboardInterrupt) as stopped:
         pdx.conv(normal(1, 32, 32, 32), normal(32, 32, 3, 3), impl="im2col_gemm", threads=1)
     assert (stopped.value.args, min(blas_limits())) == ((1,), 3)

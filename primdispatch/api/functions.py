@@ -17,18 +17,21 @@ from primdispatch.host.cpu import core_budget
 from primdispatch.host.lru import ByteLru
 
 _CALL_BYTES = 256 << 10  # with the primitive and the kernel that it keeps alive
-_IMMUTABLE = frozenset(
-    (type(None), np.int64, np.int32, bool, int, float, str, Eltwise, Sum, Binary)
-)
+_IMMUTABLE = frozenset((type(None), bool, int, float, str, Eltwise, Sum, Binary))
 
 # Checking and describing the arguments takes longer than a small convolution.
-recent_calls: ByteLru[Call] = ByteLru(16 << 20)
+recent_calls: ByteLru[Call] = ByteLru(12 << 20)
 
 
 def _frozen(value: Any) -> Hashable:
     """Types count as well as values, since 1.0 and True are invalid where 1 is not."""
+    if isinstance(value, np.ndarray):
+        return value.dtype, _frozen([value.tolist()])
+    if isinstance(value, set | frozenset):
+        return frozenset(value)
     if not isinstance(value, tuple | list):
-        return object()  # equals nothing, so such a call is described each time
+        # Scalars and types of NumPy. Anything else equals nothing, and is refused later.
+        return value if isinstance(value, np.generic | np.dtype | type) else object()
     kinds = tuple(map(type, value))
     if _IMMUTABLE.issuperset(kinds):
         return kinds, tuple(value)

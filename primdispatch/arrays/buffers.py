@@ -13,7 +13,7 @@ from primdispatch.desc.dtypes import Array
 Shape = tuple[int, ...]
 
 # Fresh memory costs a page fault per 4 KiB, more than many a layer's arithmetic.
-MAX_IDLE_BYTES = 72 << 20
+MAX_IDLE_BYTES = 62 << 20
 _idle: list[Array] = []  # `pop` and `append` are atomic, so there is no lock for `fork` to strand
 
 # In NumPy's C ABI the data pointer comes right after the object header.

@@ -79,4 +79,4 @@ class Algorithm:
     name: str
     executors: tuple[str, ...]
     init_conf: Callable[[Problem, Target], Conf | Refusal]
-    kind: str = "direct"  # the `algorithm` argument that admits it, besides "auto"
+    kind: str = "direct"  # `algorithm` must be this or "auto"

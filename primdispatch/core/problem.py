@@ -31,7 +31,7 @@ class Usage:
     """What the array functions know beyond the descriptor."""
 
     one_call: bool = False  # the primitive serves a `conv` call, not a plan
-    irregular_src: bool = False  # sliced, unaligned or of another type: it must be copied
+    irregular_src: bool = False  # sliced, broadcast or of another type: it must be copied
 
 
 @attrs.frozen

@@ -1,8 +1,9 @@
 """Cutting a problem into bands of output, so that copies and scratch stay within a budget."""
 
 import bisect
+import itertools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import NamedTuple, cast
 
 import attrs
@@ -63,6 +64,13 @@ def fills_padding(p: Problem) -> bool:
     return p.padding_mode != "zeros" and p.is_padded
 
 
+def executor_bytes(p: Problem, conf: Conf, extent: Extent, threads: int) -> int:
+    """For bands of this size and the smaller last ones, which may be cut into larger blocks."""
+    sizes = ({size, n % size or size} for n, size in zip(p.extent, extent, strict=True))
+    boxes = cast(Iterable[Extent], itertools.product(*sizes))
+    return max(conf.executor.scratch_bytes(p, box, threads) for box in boxes)
+
+
 def plan_bands(p: Problem, conf: Conf, staged: Staged, threads: int, budget: int) -> Bands:
     """The largest bands that suit. If even one pixel exceeds `budget`, so does the result."""
 
@@ -80,7 +88,7 @@ def plan_bands(p: Problem, conf: Conf, staged: Staged, threads: int, budget: int
     def scratch(extent: Extent) -> int:
         # A blocked tensor is read and written through one more copy.
         copies = 1 if p.src.layout and p.dst.layout else 2
-        own = conf.executor.scratch_bytes(p, extent, threads)
+        own = executor_bytes(p, conf, extent, threads)
         return own + copies * carved_bytes(buffers(extent), p.arithmetic.itemsize)
 
     def touched(extent: Extent) -> int:

@@ -23,7 +23,7 @@ _LARGE_FLOPS = 100_000_000
 _REPORT_BYTES = 24 << 10
 _KERNEL_BYTES = 200 << 10
 
-primitives: ByteLru["Primitive"] = ByteLru(32 << 20)
+primitives: ByteLru["Primitive"] = ByteLru(24 << 20)
 
 
 @attrs.define(eq=False)

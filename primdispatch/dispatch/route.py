@@ -18,7 +18,7 @@ from primdispatch.core.counting import CACHE_LINE, round_up
 from primdispatch.core.implementation import Call, Conf, Runner
 from primdispatch.core.problem import Layout, Problem
 from primdispatch.desc.dtypes import Array
-from primdispatch.dispatch.bands import Limits, Staged, box_at, plan_bands
+from primdispatch.dispatch.bands import Limits, Staged, box_at, executor_bytes, plan_bands
 from primdispatch.errors import InvalidArguments
 from primdispatch.host.isa import Isa
 from primdispatch.kernels.reorder import generated_copy
@@ -67,7 +67,7 @@ class Route:
 
         # The bands do not depend on how many threads really run, so neither do the result's bits.
         def own_bytes(threads: int) -> int:
-            return conf.executor.scratch_bytes(p, bands.extent, threads)
+            return executor_bytes(p, conf, bands.extent, threads)
 
         staging = bands.scratch_bytes - own_bytes(limits.planned_threads)
         counts = [*range(limits.threads, 0, -1), limits.planned_threads]
@@ -132,17 +132,18 @@ class Route:
 
     def _for_each_band(self, run_band: Callable[[int, Array], None]) -> None:
         scratch, step = buffers.borrow(self.scratch_bytes), self._band_bytes
+
+        def on_thread(thread: int, index: int) -> None:
+            # Exactly a band's share: a tape is replayed on buffers of other lengths.
+            run_band(index, scratch[thread * step : (thread + 1) * step])
+
         with np.errstate(all="ignore"):  # overflow and NaN are values, as in generated code
             if self._isa:
                 for index in range(self._bands.count):
-                    run_band(index, scratch)
+                    on_thread(0, index)
             else:
                 with blas_threads(self._blas_threads):
-                    team.share(
-                        lambda thread, index: run_band(index, scratch[thread * step :]),
-                        self._bands.count,
-                        self._team,
-                    )
+                    team.share(on_thread, self._bands.count, self._team)
         buffers.give_back(scratch)
 
     def _work_out_band(self, index: int) -> _Band:

@@ -38,7 +38,7 @@ class Kernel:
     owner: object  # keeps the code in memory
 
 
-kernels: ByteLru[Kernel] = ByteLru(16 << 20)
+kernels: ByteLru[Kernel] = ByteLru(12 << 20)
 
 
 def kernel_for(spec: Spec) -> Kernel:

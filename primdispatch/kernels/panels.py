@@ -93,7 +93,7 @@ def dense_weights(weights: Array) -> tuple[Array, bool]:
     return np.ascontiguousarray(weights, np.float32), True
 
 
-@functools.lru_cache(maxsize=128)
+@functools.lru_cache(maxsize=48)
 def _pack_job(panels: Panels, taps_last: bool, threads: int) -> Job:
     ic = panels.shape[2] if taps_last else panels.depth
     values = {

@@ -116,7 +116,7 @@ def generated_copy(isa: Isa, threads: int, target: Array, source: Array) -> Call
     return (job, source, target) if target.strides[4] == 4 else (job, target, source)
 
 
-@functools.lru_cache(maxsize=64)
+@functools.lru_cache(maxsize=48)
 def _job(isa: Isa, threads: int, shape: tuple[int, ...], *sides: tuple[int, ...]) -> Job | None:
     if any(stride % 4 for strides in sides for stride in strides):
         return None

@@ -7,6 +7,7 @@ import attrs
 from primdispatch.core.implementation import Call, Runner
 from primdispatch.core.problem import Extent, Problem
 from primdispatch.desc.dtypes import Array
+from primdispatch.host.cpu import core_budget
 from primdispatch.jit.cache import Spec
 from primdispatch.jit.pool import Job, float_bits, job_scratch_bytes
 
@@ -34,6 +35,7 @@ class GeneratedRunner:
         operands: Sequence[Array],
         scratch: Array,
     ) -> list[Call]:
+        assert scratch.size >= self.scratch_bytes  # generated code checks no bounds
         return [(self.job.with_scratch, scratch, src, dst, weights, bias, *operands)]
 
     def bound(self, weights: Array, bias: Array | None) -> Callable[[Array, Array], None]:
@@ -63,7 +65,7 @@ class GeneratedExecutor:
             self.kernel,
             {**named, **(self.rename(p) if self.rename else {}), **tasks.values},
             tasks=tasks.count,
-            threads=threads,
+            threads=min(threads, core_budget()),
             task_bytes=tasks.scratch_bytes,
             flops=p.flops,
             reversible=self.reversible,

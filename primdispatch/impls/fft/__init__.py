@@ -20,7 +20,7 @@ from primdispatch.core.reason import Refusal, unsupported
 from primdispatch.impls.fft.executor import Executor, Spectra
 
 _MAX_SPECTRA_BYTES = 1 << 30
-_MIN_TAPS = 16
+_FEW_TAPS = 16  # below this it never wins, so the search for its best block is saved
 _GROWTHS = (2, 3, 4, 6, 9, 16)  # blocks to try, as multiples of the kernel's span
 # Lengths that the FFT is quick at.
 _LENGTHS = sorted(odd << bits for odd in (1, 3, 5, 9, 15) for bits in range(90))
@@ -65,10 +65,10 @@ def _conf(p: Problem, target: Target, lengths: Triple, outputs: Triple) -> Conf:
 
 
 def init_conf(p: Problem, target: Target) -> Conf | Refusal:
-    if p.taps < _MIN_TAPS:
-        message = f"the kernel has {p.taps} tap{'s' * (p.taps > 1)}, want at least {_MIN_TAPS}"
-        return (unsupported("kernel", p.taps, _MIN_TAPS, message=message),)
-    blocks = dict.fromkeys(_block(p, growth) for growth in _GROWTHS)
+    if p.taps == 1:
+        return (unsupported("kernel", 1, 2, message="the kernel has 1 tap, want more"),)
+    growths = _GROWTHS if p.taps >= _FEW_TAPS else _GROWTHS[:1]
+    blocks = dict.fromkeys(_block(p, growth) for growth in growths)
     confs = [_conf(p, target, *block) for block in blocks]
     sizes = [conf.packing.size * p.arithmetic.itemsize for conf in confs]
     if sizes[0] > _MAX_SPECTRA_BYTES:

@@ -70,7 +70,8 @@ class _Planes:
     l2_bytes: int
 
     def size(self, size: Triple) -> Triple:
-        return (1, 1, math.prod(size)) if self.flat else (*size[:2], size[2] * self.kernel.mixed)
+        depth, height, width = (1, 1, math.prod(size)) if self.flat else size
+        return depth, height, width * self.kernel.mixed
 
     def sizes(self, p: Problem) -> dict[str, int]:
         named = {"pad_w": p.pad_l[2] * self.kernel.mixed}
@@ -143,8 +144,8 @@ def _kernel(p: Problem, target: Target, isa: Isa) -> tuple[Convolve, float]:
     splits = src_last and p.groups == 1 and p.ic * p.strides[2] <= _MAX_RECORD
     interleaves = dst_last and p.groups == 1 and p.oc <= _MAX_INTERLEAVED
 
-    flat = _is_flat(p)
-    height, width = (1, math.prod(p.out_size)) if flat else (p.out_size[1], p.out_size[2] * mixed)
+    height, pixels = (1, math.prod(p.out_size)) if _is_flat(p) else p.out_size[1:]
+    width = pixels * mixed
     # Few classes of size, so that ever new images do not compile ever new kernels.
     per_product, tile = _tile(
         isa,

@@ -1,0 +1,141 @@
+"""The builder, the thread pool and the kernel cache, apart from any convolution."""
+
+import threading
+
+import attrs
+import numpy as np
+import pytest
+from cases import RUNNABLE, is_generated, normal
+
+import primdispatch as pdx
+from primdispatch.host.isa import ISAS, Isa, host_isas
+from primdispatch.host.store import KERNELS
+from primdispatch.jit import cache
+from primdispatch.jit.pool import Job
+from primdispatch.kernels.shuffles import transpose
+
+if not any(map(is_generated, RUNNABLE)):
+    pytest.skip("no generated code can run here", allow_module_level=True)
+
+from primdispatch.jit import llvm
+
+ISA = host_isas()[0]
+
+
+@attrs.frozen
+class CountRuns:
+    """Each task adds 1 to its own vector, by way of its thread's scratch."""
+
+    isa: Isa
+
+    def emit(self, k):
+        own = k.array(0) + k.index * k.lanes
+        k.store(k.scratch, k.load(own))
+        with k.loop(k.arg("delay")):
+            k.spin_hint()
+        k.store(own, k.load(k.scratch) + 1.0)
+
+
+@attrs.frozen
+class Transposed:
+    isa: Isa
+
+    def emit(self, k):
+        rows = [k.load(k.array(0) + n * k.lanes) for n in range(k.lanes)]
+        for n, column in enumerate(transpose(rows)):
+            k.store(k.array(1) + n * k.lanes, column, k.first_lanes(k.arg("kept")))
+
+
+def count_runs(tasks, threads, calls, **options):
+    counts = np.arange(tasks, dtype="float32")[:, None].repeat(ISA.lanes, axis=1)
+    job = Job(CountRuns(ISA), {"delay": 5}, tasks=tasks, threads=threads, task_bytes=64, **options)
+    scratch = np.empty(64 * threads, np.uint8)
+    for _ in range(calls):
+        job.with_scratch(scratch, counts)
+    return counts - np.arange(tasks)[:, None]
+
+
+@pytest.mark.parametrize("isa", host_isas(), ids=str)
+@pytest.mark.parametrize("kept", [-1, 0, 3, 99])
+def test_a_transpose_with_masked_stores(isa, kept):
+    square, result = normal(isa.lanes, isa.lanes), np.zeros((isa.lanes,) * 2, "float32")
+    Job(Transposed(isa), {"kept": kept}, tasks=1, threads=1)(square, result)
+    np.testing.assert_array_equal(result, square.T * (np.arange(isa.lanes) < kept))
+
+
+@pytest.mark.parametrize("reversible", [False, True])
+@pytest.mark.parametrize(("tasks", "threads"), [(1, 1), (5, 1), (2, 2), (3, 7), (101, 2), (64, 7)])
+def test_each_task_runs_once(tasks, threads, reversible):
+    assert (count_runs(tasks, threads, 100, reversible=reversible) == 100).all()
+
+
+def test_a_long_job_is_launched_in_slices():
+    assert (count_runs(37, 2, 3, flops=1e12, reversible=True) == 3).all()
+
+
+def test_callers_with_different_thread_counts_share_the_pool():
+    results = {}
+
+    def caller(threads):
+        results[threads] = count_runs(23, threads, 200)
+
+    callers = [threading.Thread(target=caller, args=(n,)) for n in (1, 2, 3, 5)]
+    for thread in callers:
+        thread.start()
+    for thread in callers:
+        thread.join()
+    assert [(counts == 200).all() for counts in results.values()] == [True] * 4
+
+
+@pytest.fixture
+def compiled(monkeypatch, tmp_path):
+    """The sources compiled from now on, with both caches empty."""
+    count_runs(2, 2, 1)  # the pool's own code
+    sources, compile_object = [], llvm.compile_object
+    monkeypatch.setenv("PRIMDISPATCH_CACHE_DIR", str(tmp_path))
+    monkeypatch.setattr(
+        llvm, "compile_object", lambda text, isa: sources.append(text) or compile_object(text, isa)
+    )
+    cache.kernels.clear()
+    return sources
+
+
+def test_a_kernel_comes_from_disk_unless_its_file_is_damaged(compiled):
+    for _ in range(2):
+        assert (count_runs(3, 1, 1) == 1).all()
+        cache.kernels.clear()
+    assert len(compiled) == 1
+
+    (path,) = KERNELS.folder.iterdir()
+    record = bytearray(path.read_bytes())
+    record[len(record) // 2] ^= 1
+    path.write_bytes(record)
+    assert (count_runs(3, 1, 1) == 1).all()
+    assert len(compiled) == 2
+
+
+def test_a_job_keeps_its_code_after_the_cache_drops_it():
+    job = Job(Transposed(ISA), {"kept": 99}, tasks=1, threads=1)
+    cache.kernels.clear()
+    square, result = normal(ISA.lanes, ISA.lanes), np.zeros((ISA.lanes,) * 2, "float32")
+    job(square, result)
+    np.testing.assert_array_equal(result, square.T)
+
+
+def test_a_tiny_call_compiles_nothing(compiled):
+    assert (pdx.conv(np.ones((1, 5, 9, 9), "float32"), np.ones((7, 5, 3, 3))) == 45).all()
+    assert compiled == []
+
+
+@pytest.mark.parametrize(("ic", "oc", "groups"), [(3, 64, 1), (1, 1, 1), (32, 32, 32), (32, 32, 1)])
+def test_new_image_sizes_reuse_a_few_kernels(compiled, ic, oc, groups):
+    weights = np.ones((oc, ic // groups, 3, 3), "float32")
+    plan = pdx.plan_conv(np.ones((1, 40, 99, ic), "float32"), weights, groups=groups, layout="nhwc")
+    for width in range(100, 400, 5):
+        plan.for_shape((1, 40 + width % 23, width, ic))
+    assert len(compiled) <= 8
+
+
+def test_every_isa_has_a_tile_that_fits_its_registers():
+    for isa in ISAS:
+        assert all((rows + 1) * vectors < isa.registers for rows, vectors in isa.gemm_tiles)
