@@ -20,6 +20,7 @@ Sums = list[list[Vec]]  # [row][vector]
 
 _PRODUCTS_PER_TURN = 48  # of the unrolled loop; more only takes longer to compile
 _PREFETCH_FLOATS = 256  # from L2 into L1; worth 6% on Skylake, at any distance from 64 to 512
+_PAIR = 2 * LINE_FLOATS  # every other line will do, and leaves more of a shared core to the sums
 
 
 @attrs.frozen
@@ -132,9 +133,7 @@ class MicroKernel:
             sources = [row + first for row in rows]
             for step in range(count):
                 w = [k.load(base + (step * width + n)) for n in range(0, width, k.lanes)]
-                for at in range(
-                    round_up(step * width, LINE_FLOATS), (step + 1) * width, LINE_FLOATS
-                ):
+                for at in range(round_up(step * width, _PAIR), (step + 1) * width, _PAIR):
                     k.prefetch(base + (at + _PREFETCH_FLOATS))
                 for m, source in enumerate(sources):
                     x = k.broadcast(source + step)
