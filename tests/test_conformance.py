@@ -5,7 +5,7 @@ import zlib
 import ml_dtypes
 import numpy as np
 import pytest
-from cases import algorithm_of, entries, is_generated, reasons, typical
+from cases import Case, algorithm_of, entries, is_generated, reasons, typical
 from geometry import MODES, problems
 from hypothesis import given, reject, seed, settings
 
@@ -60,6 +60,16 @@ def test_threads_share_a_fused_batch(entry, channels_last):
 @pytest.mark.parametrize("dtype", [np.float16, ml_dtypes.bfloat16])
 def test_half_types_are_summed_in_f32(entry, dtype):
     typical(entry).but(dtype=dtype).check(impl=entry)
+
+
+def test_one_pixel_of_very_many_channels_does_not_drift(entry):
+    case = Case(20_000, 100, (1, 1), (1, 1))
+    x, w, b = case.data()
+    if algorithm_of(entry) in ("planar", "pointwise", "indirect_gemm", "im2col_gemm", "reference"):
+        case.check((np.full_like(x, 0.7), np.full_like(w, 0.1), b), impl=entry)
+    else:
+        with pytest.raises(pdx.Unimplemented):
+            case.check(impl=entry)
 
 
 def test_a_long_reduction_of_constants_does_not_drift(entry):

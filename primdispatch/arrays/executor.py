@@ -70,6 +70,31 @@ def packing_work(p: Problem, packing: Packing) -> Work:
     return Work(numpy_bytes=elements * p.arithmetic.itemsize, calls=6)
 
 
+def _over_bands(
+    work: Work, bands: int, pieces: tuple[int, ...], weights_bytes: int, threads: int
+) -> tuple[Work, bool]:
+    """The work with every band's calls, and whether threads of our own should share the bands.
+
+    They share the copies too, which BLAS's threads do not, but cost more to start. `pieces` is how
+    finely each axis can be cut.
+    """
+    never_blas = bool(small_product_limit(threads))
+    serial = attrs.evolve(work, calls=work.calls * bands, threads=1 if never_blas else work.threads)
+    *outer, finest = itertools.accumulate(pieces, operator.mul)
+    team = useful_threads(next((count for count in outer if count >= threads), finest), threads)
+    shared = attrs.evolve(
+        work,
+        bytes=work.bytes + (team - 1) * weights_bytes,
+        threads=team,
+        numpy_bytes=work.numpy_bytes / team,
+        calls=work.calls * round_up(bands, math.ceil(team)) + _HANDOVER_CALLS,
+    )
+    # Where other layers leave BLAS's threads spinning, ours must promise a clear gain.
+    if seconds(shared, None) < (1 if never_blas else 0.6) * seconds(serial, None):
+        return shared, True
+    return serial, False
+
+
 class Band(NamedTuple):
     src: Array
     weights: Array
@@ -127,41 +152,21 @@ class NumpyExecutor(abc.ABC):
     ) -> Conf:
         """`work` is that of `multiply`, with the calls of one band."""
         itemsize = p.arithmetic.itemsize
+        epilogue_bytes = epilogue.passes(p, self.adds_bias) * p.dst_elements * itemsize
+        # Each band reads all the weights again, so bands grow with them.
+        weights_bytes = packing.size * itemsize
+        one_block = self.scratch_bytes(p, (1, *band_multiple), 1)
+        band_bytes = max(_BAND_BYTES, 2 * weights_bytes, 2 * one_block)
+        touched = self.scratch_bytes(p, p.extent, 1) + p.dst_elements * itemsize
         work = attrs.evolve(
             work,
             flops=work.flops * itemsize / 4,
-            numpy_bytes=work.numpy_bytes
-            + epilogue.passes(p, self.adds_bias) * p.dst_elements * itemsize,
+            numpy_bytes=work.numpy_bytes + epilogue_bytes,
             calls=work.calls + 12 + 3 * len(p.steps),
         )
-        # Each band reads all the weights again, so bands grow with them.
-        one_block = self.scratch_bytes(p, (1, *band_multiple), 1)
-        band_bytes = max(_BAND_BYTES, 2 * packing.size * itemsize, 2 * one_block)
-        touched = self.scratch_bytes(p, p.extent, 1) + p.dst_elements * itemsize
+        pieces = tuple(map(ceil_div, p.extent, (1, *band_multiple)))
         bands = max(1, ceil_div(touched, band_bytes))
-        work = attrs.evolve(work, calls=work.calls * bands)
-        own_threads = bool(small_product_limit(target.threads))
-        if own_threads:
-            work = attrs.evolve(work, threads=1)
-        # Bands on threads of our own share the copies too, but cost more to start. Where other
-        # layers use BLAS's threads, they must promise a clear gain.
-        *outer, finest = itertools.accumulate(
-            map(ceil_div, p.extent, (1, *band_multiple)), operator.mul
-        )
-        team = useful_threads(
-            next((n for n in outer if n >= target.threads), finest), target.threads
-        )
-        in_parallel = False
-        if team > 1:
-            shared = attrs.evolve(
-                work,
-                bytes=work.bytes + (team - 1) * packing.size * itemsize,
-                threads=team,
-                numpy_bytes=work.numpy_bytes / team,
-                calls=work.calls / bands * round_up(bands, math.ceil(team)) + _HANDOVER_CALLS,
-            )
-            in_parallel = seconds(shared, None) < (1 if own_threads else 0.6) * seconds(work, None)
-            work = shared if in_parallel else work
+        work, in_parallel = _over_bands(work, bands, pieces, weights_bytes, target.threads)
         return Conf(
             summary=summary,
             executor=self,

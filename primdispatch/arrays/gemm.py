@@ -36,9 +36,9 @@ def packing(p: Problem, layout: Layout, threads: int) -> Permuted:
     return permuted(p, "gdhwio", panel_width(p, threads))
 
 
-def _piece(depth: int, limit: int) -> int:
-    """Small products add their terms one after another."""
-    return even_block(depth, F32.longest_running_sum) if limit else depth
+def reduction_piece(depth: int, limit: int = 0) -> int:
+    """Small products add their terms one after another, and those of a single row nearly so."""
+    return even_block(depth, F32.longest_running_sum * (1 if limit else 6))
 
 
 def product(rows: Array, panels: Array, out: Array, limit: int, spare: Array) -> Iterator[Call]:
@@ -50,7 +50,7 @@ def product(rows: Array, panels: Array, out: Array, limit: int, spare: Array) ->
     """
     *batch, count, depth = rows.shape
     width = panels.shape[-1]
-    piece = _piece(depth, limit)
+    piece = reduction_piece(depth, limit)
     height = limit // (piece * width) // _TILE_ROWS * _TILE_ROWS or count
     whole = count - count % height
     for start in range(0, depth, piece):
@@ -63,7 +63,7 @@ def product(rows: Array, panels: Array, out: Array, limit: int, spare: Array) ->
                     *batch, 1, blocks, m, -1
                 )
                 target = partial[..., first:stop, :].reshape(*batch, blocks, m, -1, width)
-                yield np.matmul, left, weights, (target.swapaxes(-2, -3).swapaxes(-3, -4))
+                yield np.matmul, left, weights, np.moveaxis(target, -2, -4)
         if start:
             yield np.add, out, partial, out
 
@@ -82,7 +82,7 @@ class GroupedProduct:
         return cls(layout, width, small_product_limit(threads) * (width <= _TILE_COLUMNS))
 
     def spare_shape(self, results: int, depth: int) -> Shape:
-        return (results if _piece(depth, self.limit) < depth else 0,)
+        return (results if reduction_piece(depth, self.limit) < depth else 0,)
 
     def __call__(
         self, p: Problem, rows: Array, weights: Array, sums: Array, spare: Array

@@ -10,7 +10,7 @@ import attrs
 
 from primdispatch.arrays.buffers import Shape, carved_bytes
 from primdispatch.core.cost import Work
-from primdispatch.core.counting import ceil_div, round_up
+from primdispatch.core.counting import CACHE_LINE, ceil_div, round_up
 from primdispatch.core.implementation import Conf
 from primdispatch.core.problem import Extent, Layout, Problem, Tensor, Triple
 from primdispatch.host.isa import Isa
@@ -68,7 +68,7 @@ def executor_bytes(p: Problem, conf: Conf, extent: Extent, threads: int) -> int:
     """For bands of this size and the smaller last ones, which may be cut into larger blocks."""
     sizes = ({size, n % size or size} for n, size in zip(p.extent, extent, strict=True))
     boxes = cast(Iterable[Extent], itertools.product(*sizes))
-    return max(conf.executor.scratch_bytes(p, box, threads) for box in boxes)
+    return round_up(max(conf.executor.scratch_bytes(p, box, threads) for box in boxes), CACHE_LINE)
 
 
 def plan_bands(p: Problem, conf: Conf, staged: Staged, threads: int, budget: int) -> Bands:

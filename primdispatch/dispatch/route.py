@@ -14,7 +14,6 @@ from primdispatch.arrays.blas import blas_threads
 from primdispatch.arrays.blocked import BlockedData, Data
 from primdispatch.arrays.tape import Tape
 from primdispatch.arrays.windows import Copy, gather, numpy_copy
-from primdispatch.core.counting import CACHE_LINE, round_up
 from primdispatch.core.implementation import Call, Conf, Runner
 from primdispatch.core.problem import Layout, Problem
 from primdispatch.desc.dtypes import Array
@@ -72,7 +71,7 @@ class Route:
         staging = bands.scratch_bytes - own_bytes(limits.planned_threads)
         counts = [*range(limits.threads, 0, -1), limits.planned_threads]
         self._threads = next(n for n in counts if staging + own_bytes(n) <= limits.scratch)
-        self._band_bytes = round_up(staging + own_bytes(self._threads), CACHE_LINE)
+        self._band_bytes = staging + own_bytes(self._threads)
         self._team = 1
         if bands.in_parallel:
             fitting = limits.scratch // max(self._band_bytes, 1)

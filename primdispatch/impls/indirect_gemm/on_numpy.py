@@ -10,12 +10,13 @@ import numpy as np
 from primdispatch.arrays import gemm
 from primdispatch.arrays.buffers import Shape
 from primdispatch.arrays.executor import Band, NumpyExecutor, permuted
+from primdispatch.core.counting import ceil_div
 from primdispatch.core.implementation import Call, Conf, Target
 from primdispatch.core.problem import Extent, Problem
 from primdispatch.desc.dtypes import Array
 
 # Adding more partial products than this in one running sum would cost f32 its accuracy.
-_TAPS_PER_SUBTOTAL = 128
+_TERMS_PER_SUBTOTAL = 128
 
 
 def _table(p: Problem, tap: tuple[int, ...], zero_row: int) -> Array:
@@ -34,7 +35,7 @@ class _Executor(NumpyExecutor):
     def buffers(self, p: Problem, extent: Extent) -> list[Shape]:
         source_rows = math.prod(p.window_extent(extent)) + 1
         outputs = (*extent, p.out_channels)
-        subtotal = outputs if p.taps > _TAPS_PER_SUBTOTAL else (0,)
+        subtotal = outputs if _term_count(p) > _TERMS_PER_SUBTOTAL else (0,)
         return [(source_rows, p.in_channels), (math.prod(extent), p.in_channels), outputs, subtotal]
 
     def temporary_bytes(self, p: Problem, extent: Extent) -> int:
@@ -54,17 +55,26 @@ def _multiply(p: Problem, src: Array, weights: Array, sums: Array, *buffers: Arr
     def by_group(pixels: Array) -> Array:
         return pixels.reshape(p.pixels, p.groups, -1).swapaxes(0, 1)
 
-    matrices = weights.reshape(p.taps, p.groups, p.ic, p.oc)
-    taps = zip(itertools.product(*map(range, p.kernel)), matrices, strict=True)
-    for first in range(0, p.taps, _TAPS_PER_SUBTOTAL):
-        total = subtotal if first else sums
-        for index, (tap, matrix) in enumerate(itertools.islice(taps, _TAPS_PER_SUBTOTAL)):
+    def terms() -> Iterator[tuple[Array, Array]]:
+        matrices = weights.reshape(p.taps, p.groups, p.ic, p.oc)
+        for tap, matrix in zip(itertools.product(*map(range, p.kernel)), matrices, strict=True):
             np.take(source, _table(p, tap, zero_row), axis=0, out=picked, mode="clip")
-            np.matmul(by_group(picked), matrix, out=by_group(product if index else total))
+            for at in range(0, p.ic, piece):
+                yield by_group(picked)[..., at : at + piece], matrix[:, at : at + piece]
+
+    piece, remaining = gemm.reduction_piece(p.ic), terms()
+    for first in range(0, _term_count(p), _TERMS_PER_SUBTOTAL):
+        total = subtotal if first else sums
+        for index, (rows, matrix) in enumerate(itertools.islice(remaining, _TERMS_PER_SUBTOTAL)):
+            np.matmul(rows, matrix, out=by_group(product if index else total))
             if index:
                 total += product
         if first:
             sums += subtotal
+
+
+def _term_count(p: Problem) -> int:
+    return p.taps * ceil_div(p.ic, gemm.reduction_piece(p.ic))
 
 
 def _without_unread_cells(src: Array, p: Problem) -> tuple[Array, Problem]:
