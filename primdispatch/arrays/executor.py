@@ -102,12 +102,12 @@ class Band(NamedTuple):
     sums: Array
 
 
-@attrs.frozen
+@attrs.frozen(kw_only=True)
 class NumpyExecutor(abc.ABC):
     """Subclasses compute the sums of one band. They never block: the dispatcher's wrapper does."""
 
     layout: Layout = Layout.CHANNELS_LAST  # of the destination
-    adds_bias: bool = attrs.field(default=False, kw_only=True)  # else the epilogue does
+    adds_bias: bool = False  # else the epilogue does
 
     @abc.abstractmethod
     def buffers(self, p: Problem, extent: Extent) -> list[Shape]:
@@ -175,7 +175,7 @@ class NumpyExecutor(abc.ABC):
             packing_work=packing_work(p, packing),
             src_layout=src_layout,
             dst_layout=self.layout,
-            takes_dst_views=True,
+            takes_views=True,
             band_bytes=band_bytes,
             parallel_bands=in_parallel,
             blas_threads=work.threads > 1 and not in_parallel,

@@ -58,7 +58,7 @@ class Conf:
     packing_work: Work  # counts where the weights are packed on each call
     src_layout: Layout | None = Layout.CHANNELS_LAST  # None: any strides and type
     dst_layout: Layout | None = Layout.CHANNELS_LAST
-    takes_dst_views: bool = False  # a band of a dense destination will do, dense or not
+    takes_views: bool = False  # a band of a dense array will do, dense or not
     band_bytes: int | None = None  # scratch and result of a band, at which it runs best
     parallel_bands: bool = False  # each thread takes bands of its own
     blas_threads: bool = False  # else BLAS is held to one

@@ -76,13 +76,12 @@ def plan_bands(p: Problem, conf: Conf, staged: Staged, threads: int, budget: int
 
     def buffers(extent: Extent) -> tuple[Shape, ...]:
         # A band of a dense array need not be dense itself.
-        partial = extent != p.extent
+        partial = extent != p.extent and not conf.takes_views
         source = math.prod(p.window_extent(extent)) * p.in_channels
         result = math.prod(extent) * p.out_channels
-        cut_result = partial and not conf.takes_dst_views
         return (
             (source * (staged.src or (partial and conf.src_layout is not None)),),
-            *((result * (flag or cut_result),) for flag in (staged.dst, *staged.operands)),
+            *((result * (flag or partial),) for flag in (staged.dst, *staged.operands)),
         )
 
     def scratch(extent: Extent) -> int:

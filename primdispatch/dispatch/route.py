@@ -188,11 +188,11 @@ class Route:
             self._full, self._staged.operands, for_operands, strict=True
         ):
             operands[index] = values = operands[index][band.box]
-            if flagged or not self._takes_view(values):
+            if flagged or not self._takes(values, layout):
                 operands[index] = _shaped(buffer, band.dst_shape, layout)
                 yield self._copy(operands[index], values)
 
-        if not self._staged.dst and self._takes_view(view := dst[band.box]):
+        if not self._staged.dst and self._takes(view := dst[band.box], layout):
             yield from band.run(source, packed, bias, view, operands, scratch)
             return
         result = _shaped(for_dst, band.dst_shape, layout)
@@ -204,8 +204,8 @@ class Route:
         else:
             yield self._copy(dst[band.box], result)
 
-    def _takes_view(self, view: Array) -> bool:
-        return self._conf.takes_dst_views or is_dense(view, self._conf.dst_layout, self._dtype)
+    def _takes(self, view: Array, layout: Layout | None) -> bool:
+        return self._conf.takes_views or is_dense(view, layout, self._dtype)
 
     def _source_view(self, band: _Band, src: Data) -> Array | None:
         """Unless it must be copied."""
@@ -214,7 +214,7 @@ class Route:
         if not band.cells:
             return stored(src)
         view = src[band.box[0], *(slice(axis.start, axis.stop) for axis in band.cells)]
-        return view if is_dense(view, self._conf.src_layout, self._dtype) else None
+        return view if self._takes(view, self._conf.src_layout) else None
 
 
 def _shaped(buffer: Array, shape: tuple[int, ...], layout: Layout | None) -> Array:

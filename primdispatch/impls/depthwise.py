@@ -63,7 +63,7 @@ def _numpy_conf(p: Problem, target: Target) -> Conf:
         run = 8 if p.oc > 1 else p.groups * (p.out_size[2] if p.strides[2] == 1 else 1)
     elements = 2 * p.src_elements + p.dst_elements * p.taps * (0.8 + 30 / run)
     work = Work(numpy_bytes=elements * p.arithmetic.itemsize, calls=14 + 6 * p.oc)
-    return _NumpyExecutor(layout).conf(
+    return _NumpyExecutor(layout=layout).conf(
         p, target, "einsum over sliding windows", permuted(p, "oidhwg"), work
     )
 

@@ -59,7 +59,7 @@ def init_conf(p: Problem, target: Target) -> Conf:
         products = p.batch * p.groups
         work = gemm.blas_work(products, math.prod(p.out_size), depth, p.oc, target.threads)
     copied = 2 * p.src_elements + gemm.copy_cost(p.pixels * p.groups * depth, run)
-    return _Executor(layout, product=gemm.GroupedProduct.of(p, layout, target.threads)).conf(
+    return _Executor(layout=layout, product=gemm.GroupedProduct.of(p, layout, target.threads)).conf(
         p,
         target,
         f"patches of {depth} values, then BLAS",

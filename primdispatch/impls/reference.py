@@ -51,7 +51,7 @@ def init_conf(p: Problem, target: Target) -> Conf:
         ),
         src_layout=None,
         dst_layout=None,
-        takes_dst_views=True,
+        takes_views=True,
         blas_threads=not small_product_limit(target.threads),
         band_bytes=16 << 20,
     )

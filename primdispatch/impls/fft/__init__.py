@@ -41,7 +41,7 @@ def _block(p: Problem, growth: int) -> tuple[Triple, Triple]:
 
 def _conf(p: Problem, target: Target, lengths: Triple, outputs: Triple) -> Conf:
     packing = Spectra(weights_shape(p), p.arithmetic.name, lengths, p.dilation)
-    executor = Executor(gemm.native_layout(p), packing=packing, outputs=outputs)
+    executor = Executor(layout=gemm.native_layout(p), packing=packing, outputs=outputs)
     grid, points = math.prod(executor.grid(p.extent)), packing.points
     pairs, channel_pairs = p.batch * grid, p.in_channels * p.oc
     values = pairs * points * (p.in_channels + p.out_channels)

@@ -44,7 +44,7 @@ def numpy_conf(p: Problem, target: Target) -> Conf:
         work = gemm.blas_work(p.batch * p.groups, math.prod(p.out_size), p.ic, p.oc, target.threads)
     copied = gemm.copy_cost(copies * p.pixels * p.in_channels, run)
     return _Executor(
-        layout, product=gemm.GroupedProduct.of(p, layout, target.threads), copies=copies
+        layout=layout, product=gemm.GroupedProduct.of(p, layout, target.threads), copies=copies
     ).conf(
         p,
         target,
