@@ -1,6 +1,7 @@
 """Cutting a problem into bands of output, so that copies and scratch stay within a budget."""
 
 import bisect
+import functools
 import itertools
 import math
 from collections.abc import Callable, Iterable
@@ -84,6 +85,7 @@ def plan_bands(p: Problem, conf: Conf, staged: Staged, threads: int, budget: int
             *((result * (flag or partial),) for flag in (staged.dst, *staged.operands)),
         )
 
+    @functools.cache
     def scratch(extent: Extent) -> int:
         # A blocked tensor is read and written through one more copy.
         copies = 1 if p.src.layout and p.dst.layout else 2
@@ -129,7 +131,9 @@ def _largest(
 
             steps = ceil_div(size, unit)
             if (steps > 1 or axis == 3) and size_of(box(1)) <= budget:
-                most = 1 + bisect.bisect(range(2, steps + 1), budget, key=lambda n: size_of(box(n)))
+                most = steps
+                if size_of(box(steps)) > budget:
+                    most = 1 + bisect.bisect(range(2, steps), budget, key=lambda n: size_of(box(n)))
                 outer = math.prod(map(ceil_div, whole[:axis], units))
                 even = ceil_div(
                     steps, round_up(ceil_div(steps, most), team // math.gcd(team, outer))
