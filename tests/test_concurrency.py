@@ -93,3 +93,15 @@ def test_threads_limits_blas_until_the_call_ends_even_if_interrupted(monkeypatch
     with pytest.raises(KeyboardInterrupt) as stopped:
         pdx.conv(normal(1, 32, 32, 32), normal(32, 32, 3, 3), impl="im2col_gemm", threads=1)
     assert (stopped.value.args, min(blas_limits())) == ((1,), 3)
+
+
+def test_any_thread_can_set_the_blas_limit():
+    def least_inside():
+        with blas_threads(1):
+            return min(blas_limits())
+
+    if not (before := blas_limits()):
+        pytest.skip("threadpoolctl cannot steer this BLAS")
+    with ThreadPoolExecutor(1) as pool:
+        assert [least_inside(), pool.submit(least_inside).result(), least_inside()] == [1, 1, 1]
+    assert blas_limits() == before

@@ -39,6 +39,9 @@ def _apply() -> None:
     if limits != _current:
         for library, limit in zip(_libraries(), limits, strict=True):
             library.set_num_threads(limit)
+            # Since 3.8, threadpoolctl ignores all other threads until the one that set it lets go.
+            if hasattr(library, "clear_controlling_thread"):
+                library.clear_controlling_thread()
         _current[:] = limits
 
 
