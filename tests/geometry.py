@@ -1,10 +1,14 @@
-"""Hypothesis strategies for convolutions, in families that each suit some algorithm."""
+"""Hypothesis strategies for every operation, in families that each suit some algorithm."""
 
+import attrs
 import oracle
-from cases import Case
 from hypothesis import strategies as st
+from layers import VIEWS, is_integer
+from operations import Case, DataGradient, Product, Transposed, WeightsGradient
 
 MODES = ("zeros", "reflect", "symmetric", "replicate", "circular")
+HALVES = ("float16", "bfloat16")
+BYTES = ("uint8", "int8")
 
 _ONE = st.just(1)
 _CHANNELS = st.sampled_from([5, 1, 2, 3, 8, 13, 16, 17, 33])
@@ -72,8 +76,81 @@ _FAMILIES = {
 }
 
 
-def problems(algorithm="any", dtypes=("float32",)):
+@st.composite
+def _transposed(draw, forward):
+    """Of the same channels and window, on a source that is large enough to leave an output."""
+    case = draw(forward)
+    size, more = [], []
+    for cells, taps, stride, dilation, padding in zip(
+        case.size, case.kernel, case.stride, case.dilation, case.padding, strict=True
+    ):
+        trimmed = sum(padding) - (taps - 1) * dilation
+        size.append(max(1, cells // stride, 1 - (-trimmed // stride)))
+        more.append(draw(st.integers(0, max(stride, dilation) - 1)))
+    changes = {
+        "size": tuple(size),
+        "mode": "zeros",
+        "output_padding": tuple(more),
+        "weights_layout": draw(st.sampled_from(["iox", "iox", case.weights_layout])),
+    }
+    return Transposed(**attrs.asdict(case, recurse=False) | changes)
+
+
+def _gradient(of, case):
+    changes = {"mode": "zeros", "post_ops": (), "bias": True, "planned": True}
+    if of is DataGradient:  # which reads the output channels
+        changes |= {"ic": case.oc, "oc": case.ic}
+    return of(**attrs.asdict(case, recurse=False) | changes)
+
+
+@st.composite
+def _product(draw, dtypes, algorithm):
+    lengths = st.one_of(_CHANNELS, st.integers(1, 150))
+    batch = draw(st.lists(st.integers(1, 3), max_size=2))
+    src_batch, weights_batch = (
+        tuple(draw(st.sampled_from([n, 1])) for n in batch[draw(st.integers(0, 2)) :]) for _ in "ab"
+    )
+    rows = st.just(1) if algorithm == "gemv" else lengths
+    return Product(
+        draw(rows) if draw(st.integers(0, 5)) < 5 else None,
+        draw(lengths),
+        draw(lengths) if (has_columns := draw(st.integers(0, 7)) < 7) else None,
+        src_batch,
+        weights_batch,
+        views=draw(st.tuples(*[st.sampled_from(["dense", "dense", *VIEWS])] * 3)),
+        bias=has_columns and draw(st.booleans()),
+        post_ops=tuple(draw(st.lists(_POST_OPS, max_size=2))),
+        dtype=draw(st.sampled_from(dtypes)),
+        planned=draw(st.booleans()),
+    )
+
+
+@st.composite
+def _typed(draw, cases):
+    """Narrow types come with other types of result, and integers with their quantisation."""
+    case = draw(cases)
+    if case.dtype in HALVES:
+        return case.but(dst_dtype=draw(st.sampled_from([None, None, "float32", *HALVES])))
+    if not is_integer(case.dtype):
+        return case
+    granularity = st.sampled_from(["", "common", "channel"])
+    case = case.but(
+        weights_dtype=draw(st.sampled_from(BYTES[::-1])),
+        bias=case.bias and draw(st.sampled_from([True, "int32"])),
+        zero_points=draw(st.one_of(granularity, st.just("data"))),
+        scales=draw(granularity),
+    )
+    if not case.scales:  # activations and narrow results would only saturate
+        return case.but(post_ops=(), dst_dtype=draw(st.sampled_from([None, None, "float32"])))
+    return case.but(dst_dtype=draw(st.sampled_from([*BYTES, *BYTES, None, "int32", *HALVES])))
+
+
+def problems(algorithm="any", dtypes=("float32",), of=Case):
     """A specialist gets its own family, and a generalist every family."""
-    if algorithm in _FAMILIES:
-        return _family(dtypes, **_FAMILIES[algorithm])
-    return st.one_of([_family(dtypes, **family) for family in _FAMILIES.values()])
+    if of is Product:
+        return _typed(_product(dtypes, algorithm))
+    families = [_FAMILIES[algorithm]] if algorithm in _FAMILIES else _FAMILIES.values()
+    forward = st.one_of([_family(dtypes, **family) for family in families])
+    if of in (DataGradient, WeightsGradient):
+        return forward.map(lambda case: _gradient(of, case))
+    return _typed(_transposed(forward) if of is Transposed else forward)
