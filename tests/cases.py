@@ -2,8 +2,10 @@
 
 import functools
 import math
+import zlib
 
 import pytest
+from hypothesis import given, reject, seed, settings
 from layers import TOLERANCE, assert_close, normal
 from operations import Case, DataGradient, Product, Transposed, WeightsGradient
 
@@ -58,6 +60,34 @@ def entries(*algorithms, of=Case):
         for e, obstacle in listed(of).items()
         if not algorithms or algorithm_of(e) in algorithms
     ]
+
+
+def entries_of(*operations, without=()):
+    """Parameters "of, entry" for these operations' lists, less the algorithms in `without`."""
+    return [
+        pytest.param(of, *p.values, marks=p.marks, id=f"{of.__name__}-{p.values[0]}")
+        for of in operations
+        for p in entries(of=of)
+        if algorithm_of(p.values[0]) not in without
+    ]
+
+
+def check_drawn(entry, cases, generated, others):
+    """Force the entry on that many of the cases: few if it is generated, as each compiles.
+
+    Each entry has its own seed, so the examples of the instruction sets add up.
+    """
+
+    @seed(zlib.crc32(entry.encode()))
+    @settings(max_examples=generated if is_generated(entry) else others)
+    @given(cases)
+    def agrees(case):
+        try:
+            case.check(impl=entry)
+        except pdx.Unimplemented:
+            reject()  # Hypothesis fails a test that rejects everything
+
+    agrees()
 
 
 def reasons(report, entry):

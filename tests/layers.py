@@ -123,12 +123,12 @@ class Layer:
         after = {k: v for k, v in quantisation.items() if k.startswith("dst")}
 
         margins = Margins(filler=-77)
-        src, weights = self._placed(place, self._stored(x), self._stored_weights(w))
-        out = VIEWS[self.views[2] if old.ndim else "dense"](self._stored(old), place or margins)
+        src, weights = self._placed(place, self.stored(x), self.stored_weights(w))
+        out = VIEWS[self.views[2] if old.ndim else "dense"](self.stored(old), place or margins)
         place = place or Margins()
-        operands = tuple(place(self._stored(operand)) for operand in operands)
+        operands = tuple(place(self.stored(operand)) for operand in operands)
         arrays = (src, weights, None if b is None else place(b))
-        options = self._options() | quantisation | {"post_ops": post_ops} | attr
+        options = self.options() | quantisation | {"post_ops": post_ops} | attr
         if self.dst_dtype:
             options["dst_dtype"] = np.dtype(self.dst_dtype)
         if self.planned:
@@ -139,8 +139,8 @@ class Layer:
             getattr(pdx, self.function)(*arrays, out=out, operands=operands, **options)
 
         margins.assert_untouched()
-        assert_same(src, self._stored(x))
-        self._compare(out, self._stored(y), after, attr)
+        assert_same(src, self.stored(x))
+        self._compare(out, self.stored(y), after, attr)
         return out
 
     @property
@@ -167,7 +167,7 @@ class Layer:
         if self.dst_dtype and self.zero_points and is_integer(self.dst_dtype):
             given["dst_zero_point"] = 121 if self.dst_dtype == "uint8" else -9
         if not is_integer(self.dtype):
-            y = self._sums(x, w)
+            y = self.sums(x, w)
             return (y if b is None else y + self._along_channels(b.astype(float), y)), given
 
         x, w = x.astype(np.int64), w.astype(np.int64)
@@ -178,7 +178,7 @@ class Layer:
             points = full_range(channels, seed=5, dtype=self.weights_dtype)
             given["weights_zero_point"] = points if self.zero_points == "channel" else 3
             w = w - self._along_weights(given["weights_zero_point"], w)
-        y = self._sums(x, w)
+        y = self.sums(x, w)
         if self.bias == "int32":
             y = y + self._along_channels(b, y)
         if self._only_sums:
@@ -219,7 +219,7 @@ class Layer:
                 operands.append(sample(*shape, seed=4 + len(operands), dtype=dtype or self._float))
                 rescaling = (0.013, 5) if is_integer(operands[-1].dtype) else (1, 0)
                 y = apply(name, y, rescaled(operands[-1], *rescaling))
-                shape = None if kind == "full" else self._stored(operands[-1]).shape
+                shape = None if kind == "full" else self.stored(operands[-1]).shape
                 post_ops.append(pdx.Binary(name, shape, dtype and np.dtype(dtype), *rescaling))
         return np.asarray(y), old, post_ops, operands
 

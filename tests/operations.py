@@ -44,24 +44,24 @@ class Case(Layer):
         weights = (self.groups * self.oc, self.ic, *self.kernel)
         return src, weights, math.prod(weights[1:]), weights[0]
 
-    def _sums(self, x, w):
+    def sums(self, x, w):
         return oracle.conv(x, w, mode=self.mode, **self.window)
 
-    def _options(self):
+    def options(self):
         options = {
             "layout": "channels_last" if self.channels_last else None,
             "weights_layout": self.weights_layout.replace("x", "dhw"[-len(self.size) :]),
         }
         return options | self.window | ({} if self.mode == "zeros" else {"padding_mode": self.mode})
 
-    def _stored(self, logical):
+    def stored(self, logical):
         return np.moveaxis(logical, 1, -1) if self.channels_last else logical
 
-    def _stored_weights(self, w):
+    def stored_weights(self, w):
         if self.weights_layout == "iox":
             return oracle.swap_channels(w, self.groups)
         logical = "oi" + "dhw"[-len(self.size) :]
-        return w.transpose([logical.index(letter) for letter in self._options()["weights_layout"]])
+        return w.transpose([logical.index(letter) for letter in self.options()["weights_layout"]])
 
     def _along_weights(self, values, w):
         return np.reshape(values, (-1,) + (1,) * (w.ndim - 1))
@@ -83,7 +83,7 @@ class Transposed(Case):
     def window(self):
         return super().window | {"output_padding": self.output_padding}
 
-    def _sums(self, x, w):
+    def sums(self, x, w):
         return oracle.conv_transpose(x, w, **self.window)
 
 
@@ -104,16 +104,16 @@ class Product(Layer):
         weights = (self.k,) if self.n is None else (*self.weights_batch, self.k, self.n)
         return src, weights, self.k, 1 if self.n is None else self.n
 
-    def _sums(self, x, w):
+    def sums(self, x, w):
         return oracle.matmul(x, w)
 
-    def _options(self):
+    def options(self):
         return {}
 
-    def _stored(self, logical):
+    def stored(self, logical):
         return logical
 
-    _stored_weights = _stored
+    stored_weights = stored
 
     def _along_weights(self, values, w):
         return values
@@ -139,10 +139,10 @@ class _Gradient(Case):
 class DataGradient(_Gradient):
     def check(self, data=None, place=None, **attr):
         x, w, dy = data or self.data()
-        arrays = self._placed(place, self._stored(dy), self._stored_weights(w))
-        dx = pdx.conv_backward_data(*arrays, self._stored(x).shape, **self._options(), **attr)
+        arrays = self._placed(place, self.stored(dy), self.stored_weights(w))
+        dx = pdx.conv_backward_data(*arrays, self.stored(x).shape, **self.options(), **attr)
         assert dx.dtype == self.dtype
-        assert_close(dx, self._stored(oracle.conv_backward_data(dy, w, x.shape, **self.window)))
+        assert_close(dx, self.stored(oracle.conv_backward_data(dy, w, x.shape, **self.window)))
         return dx
 
 
@@ -151,12 +151,12 @@ class WeightsGradient(_Gradient):
     def check(self, data=None, place=None, **attr):
         x, w, dy = data or self.data()
         arrays, shape = (
-            self._placed(place, *map(self._stored, (x, dy))),
-            self._stored_weights(w).shape,
+            self._placed(place, *map(self.stored, (x, dy))),
+            self.stored_weights(w).shape,
         )
-        dw, db = pdx.conv_backward_weights(*arrays, shape, **self._options(), **attr)
+        dw, db = pdx.conv_backward_weights(*arrays, shape, **self.options(), **attr)
         expected = oracle.conv_backward_weights(x, dy, w.shape, **self.window)
         assert dw.dtype == db.dtype == self.dtype
-        assert_close(dw, self._stored_weights(expected[0]))
+        assert_close(dw, self.stored_weights(expected[0]))
         assert_close(db, expected[1])
         return dw

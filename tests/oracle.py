@@ -42,10 +42,23 @@ def conv(x, w, b=None, *, stride=None, dilation=None, padding=None, mode="zeros"
     return y if b is None else y + b.astype(np.float64).reshape(-1, *(1,) * rank)
 
 
-def conv_at(points, x, w, *, stride, dilation, padding, groups):
-    """(points, oc) for outputs given as (image, *position), without a whole copy of a tensor."""
+def _transposed_cells(size, taps, stride, dilation, padding, outputs):
+    reach = np.arange(outputs)[:, None] + padding[0] - dilation * np.arange(taps)
+    return np.where(
+        (reach % stride == 0) & (reach >= 0) & (reach < size * stride), reach // stride, -1
+    )
+
+
+def conv_at(points, x, w, *, stride, dilation, padding, groups, transposed_to=None):
+    """(points, oc) for outputs given as (image, *position), without a whole copy of a tensor.
+
+    `transposed_to` is the size of a deconvolution's output.
+    """
     window = zip(x.shape[2:], w.shape[2:], stride, dilation, padding, strict=True)
-    cells = [_cells(*axis, "zeros") for axis in window]
+    if transposed_to:
+        cells = [_transposed_cells(*axis, n) for axis, n in zip(window, transposed_to, strict=True)]
+    else:
+        cells = [_cells(*axis, "zeros") for axis in window]
     image, *position = np.transpose(points)
     first, *others = (axis[at] for axis, at in zip(cells, position, strict=True))
     # Each of the other axes' taps gets an array axis of its own, after the points'.

@@ -1,13 +1,10 @@
 """Every entry, forced, against the float64 oracle."""
 
-import zlib
-
 import ml_dtypes
 import numpy as np
 import pytest
-from cases import Case, algorithm_of, entries, is_generated, reasons, typical
+from cases import Case, algorithm_of, check_drawn, entries, is_generated, reasons, typical
 from geometry import MODES, problems
-from hypothesis import given, reject, seed, settings
 
 import primdispatch as pdx
 
@@ -15,20 +12,8 @@ pytestmark = pytest.mark.parametrize("entry", entries())
 
 
 def test_drawn_geometry(entry):
-    # Nearly every example compiles a kernel. Each entry has its own seed, so the examples of
-    # the instruction sets add up.
-    generated = is_generated(entry)
-
-    @seed(zlib.crc32(entry.encode()))
-    @settings(max_examples=12 if generated else 50)
-    @given(problems(algorithm_of(entry), ("float32",) if generated else ("float32", "float64")))
-    def agrees(case):
-        try:
-            case.check(impl=entry)
-        except pdx.Unimplemented:
-            reject()  # Hypothesis fails a test that rejects everything
-
-    agrees()
+    dtypes = ("float32",) if is_generated(entry) else ("float32", "float64")
+    check_drawn(entry, problems(algorithm_of(entry), dtypes), generated=12, others=50)
 
 
 @pytest.mark.parametrize("channels", [7, 8, 16, 17, 31, 64, 65])

@@ -24,7 +24,8 @@ def test_padding_modes_are_ndimages(ours, theirs):
 
 
 @pytest.mark.parametrize("rank", [1, 2, 3])
-def test_single_outputs_equal_the_whole(rank):
+@pytest.mark.parametrize("transposed", [False, True])
+def test_single_outputs_equal_the_whole(rank, transposed):
     x, w = normal(2, 6, *(7, 8, 9)[:rank]), normal(4, 3, *(2, 3, 2)[:rank])
     window = {
         "stride": (2, 1, 3)[:rank],
@@ -32,7 +33,10 @@ def test_single_outputs_equal_the_whole(rank):
         "padding": ((3, -1), (-1, 2), (1, 1))[:rank],
         "groups": 2,
     }
-    whole = np.moveaxis(oracle.conv(x, w, **window), 1, -1)
+    whole = np.moveaxis(
+        (oracle.conv_transpose if transposed else oracle.conv)(x, w, **window), 1, -1
+    )
+    window["transposed_to"] = whole.shape[1:-1] if transposed else None
     single = oracle.conv_at(list(np.ndindex(whole.shape[:-1])), x, w, **window)
     np.testing.assert_allclose(single, whole.reshape(-1, 4), atol=1e-12)
 
