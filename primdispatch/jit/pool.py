@@ -10,12 +10,12 @@ import numpy as np
 
 from primdispatch.arrays.buffers import address, borrow, give_back
 from primdispatch.core.counting import CACHE_LINE, round_up
-from primdispatch.desc.attr import MAX_THREADS
 from primdispatch.desc.dtypes import Array
 from primdispatch.host.isa import host_isas
 from primdispatch.host.lru import fork_safe_lock
 from primdispatch.jit import pool_code as code
 from primdispatch.jit.cache import Spec, kernel_for
+from primdispatch.jit.openmp import caller
 
 # Python sees Ctrl-C only between launches, so each takes about a tenth of a second at most.
 _FLOPS_PER_LAUNCH_AND_THREAD = 4e9
@@ -46,8 +46,7 @@ class _Pool:
     """Threads without Python state. They start when first needed, and cost nothing when idle."""
 
     def __init__(self) -> None:
-        raw = _immortal(np.zeros(2 * code.FIRST_SLOT + MAX_THREADS * code.SLOT_WORDS, np.uint64))
-        self._words: Array = raw[-address(raw) % (2 * CACHE_LINE) // 8 :]
+        self._words: Array = _immortal(code.new_pool())
         self.address = address(self._words)
         self.threads = 0  # with the caller; 0 until the first job
         self.launch: Callable[[bytes], None]
@@ -130,7 +129,7 @@ class Job:
             _words(*code_words, first, min(step, tasks - first), *rest)
             for first in range(0, tasks, step)
         ]
-        if _pool.threads < threads:
+        if _pool.threads < threads and not caller.runtime:
             _pool.grow(threads)
 
     def __call__(self, *arrays: Array | None) -> None:
@@ -155,10 +154,15 @@ class Job:
         return run
 
     def _launch(self, arrays: bytes) -> None:
-        if _pool.threads < self._threads:
-            _pool.grow(self._threads)
+        launch: Callable[[bytes], None]
+        if self._threads > 1 and caller.runtime:
+            launch = caller.team(caller.runtime).launch
+        else:
+            if _pool.threads < self._threads:
+                _pool.grow(self._threads)
+            launch = _pool.launch
         for head in self._heads:
-            _pool.launch(head + arrays)
+            launch(head + arrays)
 
 
 def _words(*values: int) -> bytes:

@@ -6,10 +6,18 @@ is thread 0. It waits for tasks, not for workers, so a worker that wakes late de
 
 A reversible job takes each run in the direction opposite to the job before it. It so starts on the
 rows that the previous layer wrote last, which are still in that core's cache.
+
+An OpenMP team can stand in for the workers. It has a pool's words to itself, and shares out the
+tasks in the same way.
 """
 
 import attrs
+import numpy as np
 
+from primdispatch.arrays.buffers import address
+from primdispatch.core.counting import CACHE_LINE
+from primdispatch.desc.attr import MAX_THREADS
+from primdispatch.desc.dtypes import Array
 from primdispatch.host.isa import Isa
 from primdispatch.jit.builder import Builder, Var
 from primdispatch.jit.values import Int, Words
@@ -19,6 +27,7 @@ POOL, FUNCTION, FIRST, COUNT, THREADS, SCRATCH_FLOATS, REVERSIBLE, _, SCRATCH = 
 
 # Words of the pool. Those that different threads write lie a cache line apart.
 BUSY, JOB, BACKWARDS, ACQUIRE, RELEASE, ACQUIRE_TIMED, HELD_LOCK = range(7)
+PARALLEL, THREAD_NUMBER, MEMBER = range(7, 10)  # an OpenMP team's functions
 UNFINISHED = 16
 FIRST_SLOT, SLOT_WORDS = 32, 16
 
@@ -70,6 +79,24 @@ def _drain(k: Builder, pool: Words, me: Int, threads: Int) -> None:
         k.atomic("sub", pool + UNFINISHED, done.get())
 
 
+def _deal(k: Builder, pool: Words, count: Int, threads: Int, wake: bool) -> None:
+    """Posts the job in `args`, and gives each thread its run of tasks."""
+    k.store_word(pool + JOB, k.args)
+    backwards = k.load_int(k.args + REVERSIBLE) * (1 - k.load_int(pool + BACKWARDS))
+    k.store_word(pool + BACKWARDS, backwards)
+    k.store_word(pool + UNFINISHED, count)
+    with k.loop(threads) as thread:
+        slot = _slot(pool, thread)
+        start, end = (_first_task(count, n, threads) for n in (thread, thread + 1))
+        k.atomic("xchg", slot + RUN, (threads << 2 * TASK_BITS) + (start << TASK_BITS) + end)
+        if wake:
+            with (
+                k.when(k.atomic_load(slot + ASLEEP) > 0),
+                k.when(k.atomic("xchg", slot + ASLEEP, 0) > 0),
+            ):
+                k.call(k.load_pointer(pool + RELEASE), k.load_pointer(slot + LOCK))
+
+
 @attrs.frozen
 class Launch:
     """Runs the job in `args`. While another caller has the pool, it runs all tasks itself."""
@@ -85,28 +112,13 @@ class Launch:
             shared.set(k.compare_and_swap(pool + BUSY, 0, 1))
         for with_workers in k.either(shared.get()):
             if with_workers:
-                self._share(k, pool, count, threads)
+                _deal(k, pool, count, threads, wake=True)
                 _drain(k, pool, me, threads)
                 self._wait(k, pool)
                 k.atomic("xchg", pool + BUSY, 0)
             else:
                 with k.loop(count) as task:
                     _run_task(k, job, task, me)
-
-    def _share(self, k: Builder, pool: Words, count: Int, threads: Int) -> None:
-        k.store_word(pool + JOB, k.args)
-        backwards = k.load_int(k.args + REVERSIBLE) * (1 - k.load_int(pool + BACKWARDS))
-        k.store_word(pool + BACKWARDS, backwards)
-        k.store_word(pool + UNFINISHED, count)
-        with k.loop(threads) as thread:
-            slot = _slot(pool, thread)
-            start, end = (_first_task(count, n, threads) for n in (thread, thread + 1))
-            k.atomic("xchg", slot + RUN, (threads << 2 * TASK_BITS) + (start << TASK_BITS) + end)
-            with (
-                k.when(k.atomic_load(slot + ASLEEP) > 0),
-                k.when(k.atomic("xchg", slot + ASLEEP, 0) > 0),
-            ):
-                k.call(k.load_pointer(pool + RELEASE), k.load_pointer(slot + LOCK))
 
     def _wait(self, k: Builder, pool: Words) -> None:
         spins = Var(k.integer(0))
@@ -150,3 +162,39 @@ class Worker:
             must_wait.set(k.atomic("xchg", slot + ASLEEP, 0).equals(0))
         with k.when(must_wait.get()):
             k.call(k.load_pointer(pool + ACQUIRE), k.load_pointer(slot + LOCK), k.integer(1))
+
+
+@attrs.frozen
+class TeamLaunch:
+    """Runs the job in `args` on the caller's OpenMP team, whose words are `scratch`."""
+
+    isa: Isa
+
+    def emit(self, k: Builder) -> None:
+        pool = k.scratch.words()
+        _deal(k, pool, k.load_int(k.args + COUNT), k.load_int(k.args + THREADS), wake=False)
+        # Always the whole team: libgomp ends the threads that a smaller one leaves out.
+        whole_team = flags = k.integer(0)
+        parallel, member = k.load_pointer(pool + PARALLEL), k.load_pointer(pool + MEMBER)
+        k.call(parallel, member, pool, whole_team, flags)
+
+
+@attrs.frozen
+class TeamMember:
+    """One OpenMP thread's part. The team may have more threads than the job, or fewer."""
+
+    isa: Isa
+
+    def emit(self, k: Builder) -> None:
+        pool = k.args
+        number = k.code.assign(f"call i32 {k.load_pointer(pool + THREAD_NUMBER).ref}()")
+        me = k.index.like(f"zext i32 {number} to i64")
+        threads = k.load_int(k.load_pointer(pool + JOB).words() + THREADS)
+        with k.when(me < threads):
+            _drain(k, pool, me, threads)
+
+
+def new_pool() -> Array:
+    """A pool's words, zeroed. Pairs of cache lines are fetched together, so it starts on one."""
+    raw = np.zeros(2 * FIRST_SLOT + MAX_THREADS * SLOT_WORDS, np.uint64)
+    return raw[-address(raw) % (2 * CACHE_LINE) // 8 :]
