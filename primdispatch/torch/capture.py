@@ -10,7 +10,7 @@ from torch.fx import CodeGen, Node
 from torch.utils import _pytree as pytree
 
 from primdispatch.torch import layouts
-from primdispatch.torch.nodes import is_idle_dropout, may_alias, mutates, operation, schema
+from primdispatch.torch.nodes import is_idle_dropout, may_alias, mutates, operation, schema, traced
 from primdispatch.torch.patterns import CONVOLUTIONS
 from primdispatch.torch.rewrite import rewrite
 from primdispatch.torch.threads import on_pytorchs_threads
@@ -101,12 +101,25 @@ def _guard(traced_leaves: Sequence[Any]) -> Callable[[list[int]], bool]:
 
 
 class Capture:
-    def __init__(self, program: Any, shared: SharedLayers, choices: Mapping[str, Any]) -> None:
+    def __init__(
+        self, program: Any, eager: Any, shared: SharedLayers, choices: Mapping[str, Any]
+    ) -> None:
+        """`eager` is what the model gave for the traced inputs."""
         module = program.module(check_guards=False)
         graph = module.graph
         graph.set_codegen(CodeGen())  # flat arguments and results
         self._guard = _guard([node.meta.get("val") for node in graph.find_nodes(op="placeholder")])
         self._reads_strides = any(map(layouts.reads_strides, graph.nodes))
+        # Tracing only predicts strides, and the caller's `view` counts on the real ones.
+        pairs = zip(
+            map(traced, graph.output_node().args[0]), pytree.tree_leaves(eager), strict=True
+        )
+        self._mispredicted = {
+            index: order
+            for index, (predicted, real) in enumerate(pairs)
+            if predicted is not None
+            and (order := layouts.axes_by_stride(real)) != layouts.axes_by_stride(predicted)
+        }
         self.steps = [
             step._replace(name=step.name.partition(".")[2])  # less `_Flat`'s "model."
             for step in rewrite(module, Frozen(module, shared), choices)
@@ -124,4 +137,7 @@ class Capture:
                 layouts.stored_as(x, layouts.axes_by_stride(x)) if torch.is_tensor(x) else x
                 for x in leaves
             ]
-        return pytree.tree_unflatten(self._run(*leaves), self._out_structure)
+        results = list(self._run(*leaves))
+        for index, order in self._mispredicted.items():
+            results[index] = layouts.stored_as(results[index], order)
+        return pytree.tree_unflatten(results, self._out_structure)

@@ -35,6 +35,10 @@ def optimize(model: Any, example: Any, **attr: Any) -> "Optimized":
     if not isinstance(model, torch.nn.Module):
         raise InvalidArguments(f"model must be a torch.nn.Module, got {checks.shown(model)}")
     for name, module in model.named_modules(prefix="model"):
+        if isinstance(module, torch.jit.ScriptModule):
+            raise InvalidArguments(
+                f"{name} is TorchScript, which cannot be traced; pass its source"
+            )
         if module.training:
             raise InvalidArguments(f"{name} is in training mode; call model.eval() first")
     choices = checked_choices(attr)
@@ -111,17 +115,15 @@ class Optimized(torch.nn.Module):  # type: ignore[misc]
                     return capture
             if self._compiled:
                 return None
+            # If the input is at fault, the model's own error says it best.
+            args, kwargs = pytree.tree_unflatten(cloned(leaves), structure)
+            eager = _copied(self._model)(*args, **kwargs)
             try:
                 program = export(self._model, leaves, structure)
             except Exception as error:
-                failure = f"{type(error).__name__}: {error}".splitlines()[0][:200]
-            else:
-                return self._keep(kind, Capture(program, self._layers, self._choices))
-            # If the input is at fault, the model's own error says it best.
-            args, kwargs = pytree.tree_unflatten(cloned(leaves), structure)
-            _copied(self._model)(*args, **kwargs)
-            self._compile(failure)
-            return None
+                self._compile(f"{type(error).__name__}: {error}".splitlines()[0][:200])
+                return None
+            return self._keep(kind, Capture(program, eager, self._layers, self._choices))
 
     def _keep(self, kind: Hashable, capture: Capture) -> Capture:
         self._captures.append((kind, capture))

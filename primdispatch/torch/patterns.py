@@ -210,7 +210,8 @@ def _arithmetic(
     if given.get("rounding_mode") or not is_literal(scale) or not (on_left or commutes):
         return None
     if isinstance(other, int | float):
-        if not other or not math.isfinite(other):
+        other = float(other)
+        if not 1e-30 < abs(other) < 1e30:  # it and its reciprocal must be ordinary in f32
             return None
         forms = {"add": (1, other * scale), "sub": (1, -other * scale), "mul": (other, 0)}
         return Eltwise("linear", *forms.get(name, (1 / other, 0)))

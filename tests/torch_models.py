@@ -1,0 +1,73 @@
+"""What the tests of the PyTorch adapter share. Their oracle is eager PyTorch in float64."""
+
+import copy
+import logging
+
+import pytest
+
+torch = pytest.importorskip("torch")
+nn = torch.nn
+
+# pytest gives a handler to each log that does not propagate, which turns on this slow one.
+_trace_log = logging.getLogger("torch.__trace")
+_trace_log.propagate = _trace_log.disabled = True
+
+
+class Net(nn.Module):
+    """A module from a function of (self, *inputs) and named parts, with no default statistics."""
+
+    def __init__(self, function, **parts):
+        super().__init__()
+        self.function = function
+        for name, part in parts.items():
+            setattr(self, name, part)
+        for module in self.modules():
+            if isinstance(module, nn.modules.batchnorm._BatchNorm | nn.PReLU):
+                for values in module.state_dict().values():
+                    if values.is_floating_point():
+                        values.uniform_(0.2, 1.5)
+        self.eval()
+
+    def forward(self, *args, **kwargs):
+        return self.function(self, *args, **kwargs)
+
+
+def chain(*layers):
+    return Net(_through_layers, layers=nn.Sequential(*layers))
+
+
+def _through_layers(net, x):
+    return net.layers(x)
+
+
+def conv(channels_in=4, channels=4):
+    return nn.Conv2d(channels_in, channels, 3, padding=1)
+
+
+def assert_same(actual, model, *args, tolerance=2e-5, **kwargs):
+    """`actual` is what `model` gives: its values, types, structure and order in memory."""
+    tree = torch.utils._pytree
+
+    def run(dtype):
+        inputs = tree.tree_map_only(torch.Tensor, lambda x: x.to(dtype, copy=True), (args, kwargs))
+        return tree.tree_flatten(copy.deepcopy(model).to(dtype)(*inputs[0], **inputs[1]))
+
+    leaves, structure = tree.tree_flatten(actual)
+    with torch.no_grad():
+        exact, (usual, usual_structure) = run(torch.float64)[0], run(leaves[0].dtype)
+    assert structure == usual_structure
+    for ours, wanted, eager in zip(leaves, exact, usual, strict=True):
+        assert (ours.shape, ours.dtype) == (eager.shape, eager.dtype)
+        assert ours.is_contiguous() or not eager.is_contiguous()
+        assert (ours.detach() - wanted).norm() <= tolerance * wanted.norm()
+
+
+def converted(optimized):
+    """The operations of each layer that is ours."""
+    return [" ".join(layer.operations) for layer in optimized.explain().layers if layer.impl]
+
+
+def reasons(optimized):
+    """Why convolutions stay in PyTorch."""
+    layers = optimized.explain().layers
+    return [each.reason for each in layers if not each.impl and "conv2d" in each.operations]
