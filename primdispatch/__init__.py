@@ -1,12 +1,15 @@
 """Convolutions on the fastest implementation that accepts them, with the reasons on request."""
 
-from primdispatch.api.functions import conv
+from primdispatch.api.functions import conv, conv_transpose, matmul
+from primdispatch.api.gradients import conv_backward_data, conv_backward_weights
 from primdispatch.api.memory import Memory, reorder
-from primdispatch.api.plan import Plan, plan_conv
-from primdispatch.api.primitives import Convolution, explain
+from primdispatch.api.plan import Plan
+from primdispatch.api.planning import plan_conv, plan_conv_transpose, plan_matmul
+from primdispatch.api.primitives import Convolution, Deconvolution, Matmul, explain
 from primdispatch.core.reason import Reason
 from primdispatch.desc.attr import Attr
-from primdispatch.desc.conv import ConvDesc
+from primdispatch.desc.conv import ConvDesc, DeconvDesc
+from primdispatch.desc.matmul import MatmulDesc
 from primdispatch.desc.memory import MemoryDesc
 from primdispatch.desc.post_ops import Binary, Eltwise, Sum
 from primdispatch.dispatch.report import Report
@@ -19,8 +22,12 @@ __all__ = [
     "Binary",
     "ConvDesc",
     "Convolution",
+    "DeconvDesc",
+    "Deconvolution",
     "Eltwise",
     "InvalidArguments",
+    "Matmul",
+    "MatmulDesc",
     "Memory",
     "MemoryDesc",
     "PerformanceWarning",
@@ -32,7 +39,13 @@ __all__ = [
     "Verdict",
     "__version__",
     "conv",
+    "conv_backward_data",
+    "conv_backward_weights",
+    "conv_transpose",
     "explain",
+    "matmul",
     "plan_conv",
+    "plan_conv_transpose",
+    "plan_matmul",
     "reorder",
 ]

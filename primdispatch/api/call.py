@@ -1,42 +1,81 @@
-"""A primitive fitted to a caller's arrays: what `conv` and plans share."""
+"""A primitive fitted to a caller's arrays: what single calls and plans share."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
-from primdispatch.api.describe import Description, Source
+from primdispatch.api.describe import Description, Request
+from primdispatch.api.describe_conv import (
+    describe_backward_data,
+    describe_backward_weights,
+    describe_forward,
+)
+from primdispatch.api.describe_matmul import describe_matmul
 from primdispatch.api.inputs import as_output, expect
 from primdispatch.api.operands import binaries, fitted
-from primdispatch.arrays.buffers import aligned_empty
+from primdispatch.arrays.blocked import converted
+from primdispatch.arrays.buffers import Shape, aligned_empty
+from primdispatch.desc import checks
 from primdispatch.desc.dtypes import NUMPY_DTYPES, Array
 from primdispatch.desc.post_ops import Sum
+from primdispatch.desc.quantisation import PER_CALL, check_zero_point
 from primdispatch.dispatch import verbose
+from primdispatch.dispatch.constants import Values
 from primdispatch.dispatch.primitive import primitive_for
 from primdispatch.errors import InvalidArguments
 
+_DESCRIBE: dict[str, Callable[[Request], Description]] = {
+    "conv": describe_forward,
+    "conv_transpose": describe_forward,
+    "matmul": describe_matmul,
+    "conv_backward_data": describe_backward_data,
+    "conv_backward_weights": describe_backward_weights,
+}
+
 
 class Call:
-    def __init__(self, source: Source, description: Description) -> None:
-        self.source, self.data = source, description.data
-        self.primitive = primitive_for(description.desc, description.attr, description.usage)
+    def __init__(self, request: Request) -> None:
+        description = _DESCRIBE[request.options.operation](request)
+        desc, usage = description.desc, description.usage
+        self.request, self.views = request, description.views
+        self.primitive = primitive_for(desc, description.attr, usage)
         self.execution = self.primitive.execution
         self.run_unpacked = verbose.timed(self.execution.run_unpacked, self.primitive.report)
-        self.src_is_dense = not description.usage.irregular_src
+        self.is_dense = not (usage.irregular_src or usage.irregular_dst)
         self.binaries = binaries(description.post_ops)
         self.needs_out = any(isinstance(op, Sum) for op in description.post_ops)
         self.out_shape = description.out_shape
-        self.out_dtype = NUMPY_DTYPES[description.desc.dst.dtype]
-        self.stored_order = description.stored_order
-        self._weights = description.weights
-        self._stored_shape = self.data.pick(self.out_shape, self.stored_order)
-        self._from_stored = tuple(map(self.stored_order.index, self.data.letters))
+        self.out_dtype = NUMPY_DTYPES[self.execution.problem.dst.dtype]
+        self._weights_dtype = NUMPY_DTYPES[desc.weights.dtype]
+        self._bias_dtype = NUMPY_DTYPES[desc.bias.dtype if desc.bias else "f32"]
+        self._innermost = description.innermost
+        order = self._stored_order(len(self.out_shape))
+        self._stored_shape = tuple(self.out_shape[axis] for axis in order)
+        self._from_stored = tuple(map(order.index, range(len(order))))
 
     def weights_view(self, weights: Array) -> Array:
-        return self._weights.view(weights).reshape(self.execution.conf.packing.shape)
+        if weights.dtype != self._weights_dtype:
+            weights = converted(weights, self._weights_dtype)
+        return self.views.weights(weights)
+
+    def bias_view(self, bias: Array | None) -> Array | None:
+        if bias is None:
+            return None
+        if bias.dtype != self._bias_dtype:
+            given, bias = bias, converted(bias, self._bias_dtype)
+            if bias.dtype.kind == "i" and (bias != given).any():
+                raise InvalidArguments("an integer bias must fit s32; give it as floats instead")
+        return self.views.bias(bias)
 
     def operand_views(self, operands: Sequence[Array]) -> list[Array]:
-        return [self.data.view(a) for a in fitted(operands, self.binaries, self.out_shape)]
+        return [self.views.operand(a) for a in fitted(operands, self.binaries, self.out_shape)]
+
+    def check_zero_points(self, values: Values) -> None:
+        p = self.execution.problem
+        for name, tensor in (("src_zero_point", p.src), ("dst_zero_point", p.dst)):
+            if name in values:
+                check_zero_point(name, values[name], tensor.dtype)
 
     def output(self, out: Any) -> Array:
         if out is not None:
@@ -47,12 +86,27 @@ class Call:
             raise InvalidArguments("out is missing: a Sum post-op adds what it holds")
         return aligned_empty(self._stored_shape, self.out_dtype).transpose(self._from_stored)
 
-    def dense_strides(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> tuple[int, ...]:
+    def dense_strides(self, shape: Shape, dtype: np.dtype[Any]) -> tuple[int, ...]:
         """Of an array that is stored in the same order as the result, with or without a batch."""
-        own = self.data.letters.removeprefix("n")
-        sizes = dict(zip(reversed(own), reversed(shape), strict=False))
-        strides, step = {}, dtype.itemsize
-        for letter in reversed(self.stored_order.removeprefix("n")):
-            strides[letter] = step
-            step *= sizes.get(letter, 1)
-        return ((step,) * len(shape) + tuple(strides[letter] for letter in own))[len(own) :]
+        strides, step = [0] * len(shape), dtype.itemsize
+        for axis in reversed(self._stored_order(len(shape))):
+            strides[axis] = step
+            step *= shape[axis]
+        return tuple(strides)
+
+    def _stored_order(self, ndim: int) -> list[int]:
+        return sorted(range(ndim), key=lambda axis: axis - ndim == self._innermost)
+
+
+def per_call_values(keywords: Mapping[str, Any]) -> dict[str, float]:
+    """Checked, and without those that are None."""
+    for name in keywords.keys() - PER_CALL.keys():
+        hint = checks.suggestion(name, (*PER_CALL, "out", "operands"))
+        raise InvalidArguments(f"a plan's call takes no keyword {checks.shown(name)}{hint}")
+    values = {name: PER_CALL[name](value) for name, value in keywords.items()}
+    return {name: value for name, value in values.items() if value is not None}
+
+
+def placeholders(values: Values) -> dict[str, int]:
+    """Attributes that make room for these values, so that one primitive serves them all."""
+    return {name: int(name.endswith("scale")) for name in values}

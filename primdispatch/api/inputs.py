@@ -90,3 +90,14 @@ def expect(name: str, array: Array, shape: tuple[int, ...], dtype: np.dtype[Any]
         raise InvalidArguments(f"{name} has shape {array.shape}, expected {shape}")
     if array.dtype != dtype:
         raise InvalidArguments(f"{name} has dtype {array.dtype}, expected {dtype}")
+
+
+def as_operand(name: str, value: Any) -> Array:
+    return as_array(name, value, detach=True)
+
+
+def returned(result: Array, src: Any, out: Any) -> Any:
+    """The caller's `out`, or the result as the kind of array that `src` is."""
+    if out is not None:
+        return out
+    return as_tensor(result) if is_tensor(src) else result

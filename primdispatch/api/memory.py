@@ -68,6 +68,12 @@ def logical(name: str, desc: MemoryDesc, stored: Array) -> Array:
     return logical_view(stored, layout)
 
 
+def write_logical(desc: MemoryDesc, stored: Array, values: Array) -> None:
+    layout = format_of(desc)
+    assert layout
+    Blocked(stored, layout, desc.dims).write((), values)
+
+
 def reorder(src: Memory, desc: MemoryDesc) -> Memory:
     """A copy of `src` with the layout and type of `desc`.
 
@@ -88,8 +94,7 @@ def reorder(src: Memory, desc: MemoryDesc) -> Memory:
     values = converted(logical("src", src.desc, np.asarray(src)), NUMPY_DTYPES[desc.dtype])
     result = Memory(desc)
     if packing := packing_of(desc):
-        with np.errstate(all="ignore"):
-            packing.pack(values.reshape(packing.shape), np.asarray(result), core_budget())
-    elif layout := format_of(desc):
-        Blocked(np.asarray(result), layout, desc.dims).write((), values)
+        packing.pack(values, np.asarray(result), core_budget())
+    else:
+        write_logical(desc, np.asarray(result), values)
     return result

@@ -2,65 +2,68 @@
 
 import copy
 import weakref
+from collections.abc import Hashable, Sequence
 from typing import Any
 
+import attrs
 import numpy as np
 
-from primdispatch.api.call import Call
-from primdispatch.api.describe import Options, Source, describe
-from primdispatch.api.inputs import as_array, as_tensor, expect, is_tensor
+from primdispatch.api import stored_plan
+from primdispatch.api.call import Call, per_call_values, placeholders
+from primdispatch.api.describe import Form, Options, Request, attr_of
+from primdispatch.api.inputs import as_array, as_operand, expect, returned
 from primdispatch.api.operands import NO_OPERANDS, operand_arrays
 from primdispatch.desc import checks
 from primdispatch.desc.dtypes import NUMPY_DTYPES, Array
 from primdispatch.desc.memory import Packing
 from primdispatch.dispatch import verbose
+from primdispatch.dispatch.constants import Values
 from primdispatch.dispatch.report import Report
+from primdispatch.errors import InvalidArguments
 
 
-class _Layer:
-    """What a plan shares with those that `for_shape` makes from it."""
+@attrs.frozen(eq=False)
+class Layer:
+    """What a plan shares with those that are made from it. It owns its arrays."""
 
-    def __init__(self, weights: Array, bias: Array | None, options: Options) -> None:
-        self.weights = weights.copy(order="K")
-        self.bias = None if bias is None else bias.copy()
-        self.options = options
-        self.packed: weakref.WeakValueDictionary[Packing, Array] = weakref.WeakValueDictionary()
+    weights: Array
+    bias: Array | None
+    packed: weakref.WeakValueDictionary[Packing, Array] = attrs.Factory(weakref.WeakValueDictionary)
 
 
 class Plan:
-    """A convolution with its implementation chosen, its code compiled and its weights packed.
+    """An operation with its implementation chosen, its code compiled and its weights packed.
 
-    `plan_conv` makes one. It keeps a copy of the weights, and many threads may call it at once.
+    `plan_conv`, `plan_conv_transpose` and `plan_matmul` make one. It keeps a copy of the weights,
+    many threads may call it at once, and it can be pickled.
     """
 
-    def __init__(self, source: Source, layer: _Layer) -> None:
-        description = describe(source, layer.weights, layer.bias, layer.options, operands=None)
-        self._layer, self._call = layer, Call(source, description)
-        execution = self._call.execution
+    def __init__(
+        self, source: Form, layer: Layer, options: Options, wide_operands: bool = False
+    ) -> None:
+        bias = None if layer.bias is None else Form.of(layer.bias)
+        request = Request(source, Form.of(layer.weights), bias, options, None, wide_operands)
+        self._layer, self._call = layer, Call(request)
+        call, execution = self._call, self._call.execution
+        # They are valid by now, but the caller may change its lists and arrays later.
+        attr = attrs.asdict(attr_of(request), recurse=False)
+        self._options = Options(options.operation, copy.deepcopy(options.keywords), attr)
 
-        def cast(values: Array) -> Array:
-            with np.errstate(all="ignore"):
-                return values.astype(NUMPY_DTYPES[description.desc.weights.dtype], copy=False)
-
-        packed = layer.packed.get(execution.conf.packing)
+        packed = layer.packed.get(execution.packing)
         if packed is None:
-            packed = execution.pack(self._call.weights_view(cast(layer.weights)))
-            layer.packed[execution.conf.packing] = packed
-        self._packed = packed
-        self._bias = None
-        if layer.bias is not None:
-            self._bias = cast(layer.bias).astype(execution.problem.arithmetic.dtype)
+            packed = execution.pack(call.weights_view(layer.weights))
+            layer.packed[execution.packing] = packed
+        self._packed, self._bias = packed, call.bias_view(layer.bias)
         self._run = verbose.timed(execution.run, self.explain())
+        self._variants: dict[Hashable, Plan] = {}
 
         # After a large layer the interpreter is cold, and each check costs microseconds.
-        self._shortcut = (
-            execution.shortcut(packed, self._bias, self._call.data.view)
-            if verbose.level() < 2
-            else None
-        )
-        self._usual_src = tuple(source)
-        out_strides = self._call.dense_strides(self.out_shape, self.out_dtype)
-        self._usual_out = (self.out_shape, self.out_dtype, out_strides)
+        self._shortcut = None
+        if verbose.level() < 2:
+            self._shortcut = execution.shortcut(packed, self._bias, call.views.src, call.views.dst)
+        self._usual_src, self._usual_out = tuple(source), self._like_result(self.out_dtype)
+        self._steps = [step for step in execution.problem.operand_steps if not step.constant]
+        self._usual_operands = list(map(self._usual_operand, range(len(self._steps))))
 
     @property
     def impl(self) -> str:
@@ -81,17 +84,23 @@ class Plan:
 
     def for_shape(self, shape: Any) -> "Plan":
         """The same layer for another source shape. It dispatches anew, and shares the weights."""
-        shape, call = checks.integers("shape", shape, least=0), self._call
-        strides = call.dense_strides(shape, call.source.dtype)
-        return Plan(Source(shape, call.source.dtype, strides), self._layer)
+        shape, dtype = checks.integers("shape", shape, least=0), self._call.request.src.dtype
+        source = Form(shape, dtype, self._call.dense_strides(shape, dtype))
+        return Plan(source, self._layer, self._options)
 
-    def __call__(self, src: Any, out: Any = None, operands: Any = NO_OPERANDS) -> Any:
-        """Convolve `src`, which has the planned shape and type, and any strides."""
+    def __call__(
+        self, src: Any, out: Any = None, operands: Any = NO_OPERANDS, **quantisation: Any
+    ) -> Any:
+        """Run on `src`, which has the planned shape and type, and any strides.
+
+        `src_scale`, `src_zero_point`, `dst_scale` and `dst_zero_point` replace the planned values
+        for this call.
+        """
         if (
             self._shortcut
-            and operands is NO_OPERANDS
             and type(src) is np.ndarray
             and (src.shape, src.dtype, src.strides) == self._usual_src
+            and not quantisation
             and (
                 out is None
                 or (
@@ -101,66 +110,87 @@ class Plan:
                     and not np.may_share_memory(src, out)
                 )
             )
+            and ((operands is NO_OPERANDS and not self._steps) or self._are_usual(operands, out))
         ):
             result = self._call.output(None) if out is None else out
-            self._shortcut(src, result)
+            self._shortcut(src, result, *operands)
             return result
 
-        call = self._call
-        source = as_array("src", src)
-        expect("src", source, call.source.shape, call.source.dtype)
-        views = call.operand_views(operand_arrays(operands, call.binaries, as_operand))
-        result = call.output(out)
-        self._run(call.data.view(source), self._packed, self._bias, call.data.view(result), views)
+        call, source = self._call, as_array("src", src)
+        expect("src", source, call.request.src.shape, call.request.src.dtype)
+        arrays = operand_arrays(operands, call.binaries, as_operand)
+        views, values = call.operand_views(arrays), per_call_values(quantisation)
+        call.check_zero_points(values)
+        plan, result = self._variant(arrays, values), call.output(out)
+        target = call.views.dst(result)
+        plan._run(call.views.src(source), plan._packed, plan._bias, target, views, values)
+        call.views.write_back(target, result)
         return returned(result, src, out)
 
     def __repr__(self) -> str:
         return f"<Plan {self.explain().problem} on {self.impl}>"
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        layer, source = self._layer, self._call.request.src
+        return restore, (stored_plan.write(source, layer.weights, layer.bias, self._options),)
 
-def as_operand(name: str, value: Any) -> Array:
-    return as_array(name, value, detach=True)
+    def _like_result(self, dtype: np.dtype[Any]) -> tuple[Any, ...]:
+        return self.out_shape, dtype, self._call.dense_strides(self.out_shape, dtype)
+
+    def _usual_operand(self, index: int) -> tuple[Any, ...] | None:
+        step, shape = self._steps[index], self._call.binaries[index].shape
+        p, declared = self._call.execution.problem, self._call.binaries[index].dtype
+        if declared not in (None, step.dtype or p.step_dtype):
+            return None
+        if step.dtype:
+            return (
+                self._like_result(NUMPY_DTYPES[step.dtype])
+                if shape in (None, self.out_shape)
+                else None
+            )
+        dense = np.empty(shape or (), NUMPY_DTYPES[p.step_dtype])
+        return dense.shape, dense.dtype, dense.strides
+
+    def _are_usual(self, operands: Any, out: Array | None) -> bool:
+        if type(operands) not in (tuple, list) or len(operands) != len(self._steps):
+            return False
+        for array, usual in zip(operands, self._usual_operands, strict=True):
+            if type(array) is not np.ndarray or (array.shape, array.dtype, array.strides) != usual:
+                return False
+            if out is not None and np.may_share_memory(array, out):
+                return False
+        return True
+
+    def _variant(self, operands: Sequence[Array], values: Values) -> "Plan":
+        """This plan, unless a call brings what its kernel has no room for.
+
+        That is a scale or a zero point that was not planned, or an operand that its expected
+        narrow type could not hold.
+        """
+        unplanned = {
+            name: value for name, value in values.items() if self._options.attr[name] is None
+        }
+        wide = self._call.execution.problem.step_dtype
+        is_wide = any(
+            step.dtype not in (None, wide) and array.dtype != NUMPY_DTYPES[step.dtype or wide]
+            for step, array in zip(self._steps, operands, strict=True)
+        )
+        if not (unplanned or is_wide):
+            return self
+        key = (frozenset(unplanned), is_wide)
+        if key not in self._variants:
+            options = self._options._replace(attr={**self._options.attr, **placeholders(unplanned)})
+            variant = Plan(self._call.request.src, self._layer, options, is_wide)
+            if variant.out_dtype != self.out_dtype:
+                raise InvalidArguments(
+                    f"src_scale would turn this plan's {self.out_dtype} result into "
+                    f"{variant.out_dtype}: give one when planning, or a dst_dtype"
+                )
+            self._variants[key] = variant
+        return self._variants[key]
 
 
-def returned(result: Array, src: Any, out: Any) -> Any:
-    if out is not None:
-        return out
-    return as_tensor(result) if is_tensor(src) else result
-
-
-def plan_conv(
-    src: Any,
-    weights: Any,
-    bias: Any = None,
-    *,
-    stride: Any = 1,
-    padding: Any = 0,
-    padding_mode: str = "zeros",
-    dilation: Any = 1,
-    groups: int = 1,
-    layout: str | None = None,
-    weights_layout: str | None = None,
-    algorithm: str = "auto",
-    **attr: Any,
-) -> Plan:
-    """Choose, compile and pack once, for many calls. The arguments are those of `conv`.
-
-    Only the shape, type and strides of `src` are read.
-
-    >>> signal = np.array([[1, 2, 3, 4]], "float32")
-    >>> difference = plan_conv(signal, [[[-1, 1]]], padding="same")
-    >>> difference(signal * 2).tolist()
-    [[2.0, 2.0, 2.0, -8.0]]
-    """
-    source = as_array("src", src, detach=True)
-    options = Options(
-        stride, padding, padding_mode, dilation, groups, layout, weights_layout, algorithm, attr
-    )
-    layer = _Layer(
-        as_operand("weights", weights),
-        None if bias is None else as_operand("bias", bias),
-        options,
-    )
-    plan = Plan(Source(source.shape, source.dtype, source.strides), layer)
-    layer.options = copy.deepcopy(options)  # valid by now; the caller may change its lists later
-    return plan
+def restore(record: dict[str, Any]) -> Plan:
+    """Stored pickles name this function, so it must keep its name and its module."""
+    source, weights, bias, options = stored_plan.read(record)
+    return Plan(source, Layer(weights, bias), options)

@@ -1,6 +1,6 @@
 """Reading and writing stored tensors in logical order, whatever their tag."""
 
-import math
+from typing import Literal
 
 import numpy as np
 
@@ -66,8 +66,8 @@ class BlockedData:
         logical = values.transpose(0, 4, 1, 2, 3).squeeze(tuple(range(2, 5 - self._rank)))
         self._blocked.write(self._logical(box), logical)
 
-    def copy(self) -> "BlockedData":
-        return BlockedData(self.stored.copy(), self._layout, self._dims)
+    def copy(self, order: Literal["K"]) -> "BlockedData":
+        return BlockedData(self.stored.copy(order), self._layout, self._dims)
 
     def _logical(self, box: tuple[slice, ...]) -> tuple[slice, ...]:
         return (box[0], slice(None), *box[4 - self._rank : 4])
@@ -80,7 +80,8 @@ def converted(values: Array, dtype: np.dtype[np.generic]) -> Array:
     """As `dtype`. Integers saturate, round ties to even, and take NaN as 0."""
     if dtype.kind in "iu" and values.dtype != dtype:
         limits = np.iinfo(dtype.name)
-        values = np.nan_to_num(values.astype(np.float64), posinf=math.inf, neginf=-math.inf)
-        values = np.rint(np.clip(values, limits.min, limits.max))
-    with np.errstate(over="ignore"):
+        values = values.astype(np.float32 if dtype.itemsize < 4 >= values.itemsize else np.float64)
+        np.copyto(values, 0, where=np.isnan(values))
+        np.rint(np.clip(values, limits.min, limits.max, out=values), out=values)
+    with np.errstate(all="ignore"):
         return values.astype(dtype, copy=False)

@@ -8,7 +8,8 @@ from typing import Any
 import numpy as np
 
 from primdispatch.core.counting import CACHE_LINE, round_up
-from primdispatch.desc.dtypes import Array
+from primdispatch.core.problem import Layout
+from primdispatch.desc.dtypes import NUMPY_DTYPES, Array
 
 Shape = tuple[int, ...]
 
@@ -63,6 +64,14 @@ def carve(scratch: Array, shapes: Iterable[Shape], dtype: np.dtype[Any]) -> list
 def shaped(buffer: Array, shape: Shape) -> Array:
     """The start of a flat buffer."""
     return buffer[: math.prod(shape)].reshape(shape)
+
+
+def as_data(memory: Array, shape: Shape, layout: Layout | None, dtype: str) -> Array:
+    """The start of these bytes as dense (n, d, h, w, c) data."""
+    if layout is not Layout.CHANNELS_FIRST:
+        return np.ndarray(shape, NUMPY_DTYPES[dtype], memory)
+    planes = np.ndarray((shape[0], shape[4], *shape[1:4]), NUMPY_DTYPES[dtype], memory)
+    return planes.transpose(0, 2, 3, 4, 1)
 
 
 def read_only(array: Array) -> Array:

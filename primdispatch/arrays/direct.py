@@ -1,36 +1,87 @@
-"""The sums of a convolution, straight from the definition."""
+"""The sums of each operation, straight from the definition."""
 
+import functools
 import itertools
+import math
+from collections.abc import Iterator
+from typing import Any
 
 import numpy as np
 
+from primdispatch.arrays.blocked import converted
 from primdispatch.core.counting import ceil_div
-from primdispatch.core.problem import Problem
+from primdispatch.core.problem import Problem, Triple
 from primdispatch.desc.dtypes import Array
 
 
 def direct_sums(p: Problem, src: Array, weights: Array, sums: Array) -> None:
-    """sums[n, o, g, oc] = sum over k and ic of src[n, o*s - pad + k*d, g, ic] * w[g, oc, ic, k].
+    """sums[n, o, g, oc] = sum over k and ic of src[n, i, g, ic] * w[g, oc, ic, k].
 
-    Python loops over the taps or over the outputs, whichever are fewer.
+    i is o * s - pad + k * d; or, transposed, o is i * s - pad + k * d. Python loops over the taps
+    or over the positions that the stride multiplies, whichever are fewer.
     """
     src = src.reshape(*src.shape[:4], p.groups, p.ic)
     sums = sums.reshape(*sums.shape[:4], p.groups, p.oc)  # splitting an axis never copies
     weights = np.moveaxis(weights, (3, 4, 5), (0, 1, 2))
     sums[...] = 0
-    if p.taps <= p.pixels:
-        for tap in itertools.product(*map(range, p.kernel)):
-            outputs, cells = _inside(p, tap, p.dilation, p.strides, p.out_size)
+    if loops_over_taps(p):
+        for tap, cells, outputs in each_tap(p):
             x = np.moveaxis(src[:, *cells], -2, 0).astype(sums.dtype, order="C")
             w = weights[tap].astype(sums.dtype)
             products = x.reshape(p.groups, -1, p.ic) @ w.swapaxes(1, 2)
             sums[:, *outputs] += np.moveaxis(products.reshape(*x.shape[:-1], p.oc), 0, -2)
-    else:
-        for output in itertools.product(*map(range, p.out_size)):
-            taps, cells = _inside(p, output, p.strides, p.dilation, p.kernel)
-            x, w = src[:, *cells], weights[tuple(taps)]
-            total = np.einsum("ndhwgi,dhwgoi->ngo", x, w, dtype=np.float64, casting="unsafe")
-            np.moveaxis(sums, 0, 3)[output] = total
+        return
+    exactly = functools.partial(np.einsum, dtype=np.float64, casting="unsafe")
+    for at, taps, reached in each_position(p):
+        if p.transposed:
+            sums[:, *reached] += exactly("ngi,dhwgoi->ndhwgo", src[:, *at], weights[*taps])
+        else:
+            sums[:, *at] = exactly("ndhwgi,dhwgoi->ngo", src[:, *reached], weights[*taps])
+
+
+def direct_gradient(p: Problem, src: Array, diff_dst: Array, totals: Array) -> None:
+    """totals[g, oc, ic, k] += sum over n and o of src[n, i, g, ic] * diff_dst[n, o, g, oc]."""
+    src = src.reshape(*src.shape[:4], p.groups, p.ic)
+    diff_dst = diff_dst.reshape(*diff_dst.shape[:4], p.groups, p.oc)
+
+    def by_group(values: Array) -> Array:
+        rows = np.moveaxis(values, -2, 0).astype(totals.dtype, order="C")
+        return rows.reshape(p.groups, -1, values.shape[-1])
+
+    if loops_over_taps(p):
+        for tap, cells, outputs in each_tap(p):
+            totals[..., *tap] += by_group(diff_dst[:, *outputs]).mT @ by_group(src[:, *cells])
+        return
+    exactly = functools.partial(np.einsum, dtype=totals.dtype, casting="unsafe")
+    for at, taps, cells in each_position(p):
+        totals[..., *taps] += exactly("ndhwgi,ngo->goidhw", src[:, *cells], diff_dst[:, *at])
+
+
+def bias_gradient(diff_dst: Array, dtype: np.dtype[np.generic]) -> Array:
+    with np.errstate(all="ignore"):
+        return converted(np.einsum("ndhwc->c", diff_dst, dtype=np.float64, casting="unsafe"), dtype)
+
+
+def loops_over_taps(p: Problem) -> bool:
+    return p.taps <= p.batch * math.prod(_sizes(p)[0])
+
+
+def each_tap(p: Problem) -> Iterator[tuple[Any, Any, Any]]:
+    """Each tap, the source cells that it reads, and the outputs that it adds them to."""
+    for tap in itertools.product(*map(range, p.kernel)):
+        coarse, fine = _inside(p, tap, p.dilation, p.strides, _sizes(p)[0])
+        yield (tap, coarse, fine) if p.transposed else (tap, fine, coarse)
+
+
+def each_position(p: Problem) -> Iterator[tuple[Any, Any, Any]]:
+    """Each position of the coarse tensor, its taps, and the fine one's cells that they meet."""
+    for at in itertools.product(*map(range, _sizes(p)[0])):
+        yield at, *_inside(p, at, p.strides, p.dilation, p.kernel)
+
+
+def _sizes(p: Problem) -> tuple[Triple, Triple]:
+    """Of the coarse tensor, whose positions the stride multiplies, and of the fine one."""
+    return (p.in_size, p.out_size) if p.transposed else (p.out_size, p.in_size)
 
 
 def _inside(
@@ -40,12 +91,12 @@ def _inside(
     steps: tuple[int, ...],
     counts: tuple[int, ...],
 ) -> tuple[list[slice], list[slice]]:
-    """On each axis, the i whose cell `fixed * fixed_step - pad + i * step` is in the source."""
+    """On each axis, the i whose fine cell `fixed * fixed_step - pad + i * step` exists."""
     indices, cells = [], []
-    for axis, step in enumerate(steps):
+    for axis, (step, size) in enumerate(zip(steps, _sizes(p)[1], strict=True)):
         origin = fixed[axis] * fixed_steps[axis] - p.pad_l[axis]
         first = max(0, ceil_div(-origin, step))
-        stop = max(first, min(counts[axis], ceil_div(p.in_size[axis] - origin, step)))
+        stop = max(first, min(counts[axis], ceil_div(size - origin, step)))
         indices.append(slice(first, stop))
         cells.append(slice(origin + first * step, origin + stop * step, step))
     return indices, cells

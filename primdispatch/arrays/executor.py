@@ -13,14 +13,15 @@ import numpy as np
 
 from primdispatch.arrays import epilogue
 from primdispatch.arrays.blas import small_product_limit
-from primdispatch.arrays.buffers import Shape, carve, carved_bytes
+from primdispatch.arrays.buffers import Shape, carve, carved_bytes, shaped
+from primdispatch.arrays.windows import numpy_copy, without_unread_cells
 from primdispatch.core.cost import Work, seconds
 from primdispatch.core.counting import ceil_div, round_up, useful_threads
 from primdispatch.core.implementation import Call, Conf, Runner, Target
 from primdispatch.core.problem import Extent, Layout, Problem, Triple
-from primdispatch.core.types import ARITHMETIC
-from primdispatch.desc.dtypes import Array
-from primdispatch.desc.memory import Packing
+from primdispatch.core.types import SMALLEST_WEIGHT, itemsize
+from primdispatch.desc.dtypes import NUMPY_DTYPES, Array
+from primdispatch.desc.memory import Packing, format_of
 
 _BAND_BYTES = 4 << 20
 _HANDOVER_CALLS = 40  # waking threads and passing the GIL around costs as much as this
@@ -28,12 +29,8 @@ _WEIGHTS_AXES = "goidhw"
 _FLUSH_CHUNK = 1 << 16
 
 
-def weights_shape(p: Problem) -> Shape:
-    return (p.groups, p.oc, p.ic, *p.kernel)
-
-
 def flush_subnormals(packed: Array, dtype: str) -> None:
-    if smallest := ARITHMETIC[dtype].smallest_weight:
+    if smallest := SMALLEST_WEIGHT.get(dtype):
         for start in range(0, packed.size, _FLUSH_CHUNK):
             chunk = packed[start : start + _FLUSH_CHUNK]
             np.putmask(chunk, np.abs(chunk) < smallest, 0)
@@ -53,14 +50,41 @@ class Permuted:
         return math.prod(self.shape)
 
     def pack(self, weights: Array, packed: Array, threads: int) -> None:
-        panels = weights.reshape(-1, self.width, *self.shape[2:])
-        moved = panels.transpose([_WEIGHTS_AXES.index(axis) for axis in self.order])
+        moved = self._moved(weights)
         packed.reshape(moved.shape)[...] = moved
         flush_subnormals(packed, self.dtype)
 
+    def in_place(self, weights: Array) -> Array | None:
+        moved = self._moved(weights)
+        suits = moved.flags.c_contiguous and moved.flags.aligned
+        return moved.reshape(-1) if suits and moved.dtype == NUMPY_DTYPES[self.dtype] else None
+
+    def unpacked(self, packed: Array) -> Array:
+        """The view that `pack` would fill, where there are no panels."""
+        stored = packed.reshape([self.shape[_WEIGHTS_AXES.index(axis)] for axis in self.order])
+        return stored.transpose([self.order.index(axis) for axis in _WEIGHTS_AXES])
+
+    def _moved(self, weights: Array) -> Array:
+        panels = weights.reshape(-1, self.width, *self.shape[2:])
+        return panels.transpose([_WEIGHTS_AXES.index(axis) for axis in self.order])
+
 
 def permuted(p: Problem, order: str, width: int | None = None) -> Permuted:
-    return Permuted(order, weights_shape(p), p.arithmetic.name, width or p.oc)
+    return Permuted(order, p.weights_shape, p.arithmetic.name, width or p.oc)
+
+
+def matrices(p: Problem, dtype: str) -> Permuted:
+    """A matmul's weights as [K][N], or as [N][K] if they are stored like that."""
+    layout = format_of(p.weights)
+    by_outputs = layout is not None and layout.order[-1] == len(layout.order) - 2
+    return Permuted("goidhw" if by_outputs else "gidhwo", p.weights_shape, dtype, p.oc)
+
+
+def reading_in_place(p: Problem, conf: Conf, packing: Permuted) -> Conf:
+    """For `matrices`: weights that are stored as they would be packed are not copied."""
+    if format_of(p.weights) and packing.dtype == p.weights.dtype and not p.weights_zero_points:
+        return attrs.evolve(conf, in_place=packing.in_place, packing_work=Work(calls=0))
+    return conf
 
 
 def packing_work(p: Problem, packing: Packing) -> Work:
@@ -95,6 +119,11 @@ def _over_bands(
     return serial, False
 
 
+def widen(p: Problem, wide: Array, src: Array, operands: Sequence[Array]) -> Call:
+    """Copy the source, less its zero point."""
+    return (np.subtract, src, operands[-1], wide) if p.has_src_zero_point else numpy_copy(wide, src)
+
+
 class Band(NamedTuple):
     src: Array
     weights: Array
@@ -108,6 +137,7 @@ class NumpyExecutor(abc.ABC):
 
     layout: Layout = Layout.CHANNELS_LAST  # of the destination
     adds_bias: bool = False  # else the epilogue does
+    widens: bool = False  # the source passes through a buffer, for its type or its zero point
 
     @abc.abstractmethod
     def buffers(self, p: Problem, extent: Extent) -> list[Shape]:
@@ -122,15 +152,14 @@ class NumpyExecutor(abc.ABC):
         return 0
 
     def scratch_bytes(self, p: Problem, extent: Extent, threads: int) -> int:
-        itemsize = p.arithmetic.itemsize
-        in_epilogue = bool(p.steps) * epilogue.TEMPORARIES * math.prod(extent) * p.out_channels
-        temporary = max(self.temporary_bytes(p, extent), in_epilogue * itemsize)
-        return carved_bytes(self._all_buffers(p, extent), itemsize) + temporary
+        in_epilogue = epilogue.temporary_bytes(p, p.arithmetic.itemsize) * math.prod(extent)
+        temporary = max(self.temporary_bytes(p, extent), in_epilogue)
+        return carved_bytes(self._all_buffers(p, extent), p.arithmetic.itemsize) + temporary
 
     def build(self, p: Problem, threads: int) -> Runner:
         return functools.partial(self._run, p, self._all_buffers(p, p.extent))
 
-    def data_shape(self, extent: Extent, channels: int) -> Shape:
+    def data_shape(self, extent: Shape, channels: int) -> Shape:
         """The shape of a buffer in this executor's layout; `as_data` gives its usual view."""
         if self.layout is Layout.CHANNELS_LAST:
             return (*extent, channels)
@@ -151,17 +180,20 @@ class NumpyExecutor(abc.ABC):
         band_multiple: Triple = (1, 1, 1),
     ) -> Conf:
         """`work` is that of `multiply`, with the calls of one band."""
-        itemsize = p.arithmetic.itemsize
-        epilogue_bytes = epilogue.passes(p, self.adds_bias) * p.dst_elements * itemsize
+        size = p.arithmetic.itemsize
+        widens = p.has_src_zero_point or bool(src_layout and p.src.dtype != p.arithmetic.name)
+        executor = attrs.evolve(self, widens=widens)
+        passes = epilogue.passes(p, self.adds_bias) * p.dst_elements
+        passes += (2 * widens + epilogue.cast_passes(p.src.dtype)) * p.src_elements
         # Each band reads all the weights again, so bands grow with them.
-        weights_bytes = packing.size * itemsize
-        one_block = self.scratch_bytes(p, (1, *band_multiple), 1)
+        weights_bytes = packing.size * size
+        one_block = executor.scratch_bytes(p, (1, *band_multiple), 1)
         band_bytes = max(_BAND_BYTES, 2 * weights_bytes, 2 * one_block)
-        touched = self.scratch_bytes(p, p.extent, 1) + p.dst_elements * itemsize
+        touched = executor.scratch_bytes(p, p.extent, 1) + p.dst_elements * itemsize(p.dst.dtype)
         work = attrs.evolve(
             work,
-            flops=work.flops * itemsize / 4,
-            numpy_bytes=work.numpy_bytes + epilogue_bytes,
+            flops=work.flops * size / 4,
+            numpy_bytes=work.numpy_bytes + passes * size,
             calls=work.calls + 12 + 3 * len(p.steps),
         )
         pieces = tuple(map(ceil_div, p.extent, (1, *band_multiple)))
@@ -169,11 +201,11 @@ class NumpyExecutor(abc.ABC):
         work, in_parallel = _over_bands(work, bands, pieces, weights_bytes, target.threads)
         return Conf(
             summary=summary,
-            executor=self,
+            executor=executor,
             packing=packing,
             work=work,
             packing_work=packing_work(p, packing),
-            src_layout=src_layout,
+            src_layout=None if widens else src_layout,
             dst_layout=self.layout,
             takes_views=True,
             band_bytes=band_bytes,
@@ -183,7 +215,12 @@ class NumpyExecutor(abc.ABC):
         )
 
     def _all_buffers(self, p: Problem, extent: Extent) -> list[Shape]:
-        return [*self.buffers(p, extent), *[self.data_shape(extent, p.out_channels)] * p.reads_dst]
+        shapes = self.buffers(p, extent)
+        if self.widens:
+            shapes.append(self.data_shape(p.window_extent(extent), p.in_channels))
+        if not epilogue.sums_in_dst(p):
+            shapes.append(self.data_shape(extent, p.out_channels))
+        return shapes
 
     def _run(
         self,
@@ -197,6 +234,12 @@ class NumpyExecutor(abc.ABC):
         scratch: Array,
     ) -> Iterator[Call]:
         buffers = carve(scratch, shapes, weights.dtype)
-        sums = self.as_data(buffers.pop()) if p.reads_dst else dst
+        sums = dst if epilogue.sums_in_dst(p) else self.as_data(buffers.pop())
+        if self.widens:
+            src, p = without_unread_cells(src, p)
+            shape = self.data_shape(src.shape[:4], p.in_channels)
+            wide = self.as_data(shaped(buffers.pop().reshape(-1), shape))
+            yield widen(p, wide, src, operands)
+            src = wide
         yield from self.multiply(p, Band(src, weights, bias, sums), buffers)
         yield from epilogue.calls(p, sums, None if self.adds_bias else bias, dst, operands)

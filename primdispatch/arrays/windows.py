@@ -92,6 +92,11 @@ def padded(out: Array, src: Array, p: Problem) -> Iterator[Call]:
     return gather(out, src, _ALL, tuple(windows))
 
 
+def without_unread_cells(src: Array, p: Problem) -> tuple[Array, Problem]:
+    windows, p = p.cut((0, 0, 0, 0), p.extent)
+    return src[:, *(slice(window.start, window.stop) for window in windows)], p
+
+
 def sliding(source: Array, out_size: Sequence[int], p: Problem) -> Array:
     """A view (n, od, oh, ow, kd, kh, kw, c) of a dense source that has its padding."""
     image, *space, channel = source.strides

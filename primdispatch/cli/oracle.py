@@ -113,6 +113,12 @@ class Oracle:
 
     def _sums(self, pixels: Array) -> Array:
         desc, weights = self._desc, self._workload.weights()
+        weights = weights.reshape(
+            desc.groups,
+            *weights.shape[-desc.rank - 2 : -desc.rank],
+            *(1,) * (3 - desc.rank),
+            *desc.kernel,
+        )
         groups, oc, ic = weights.shape[:3]
         strides, dilates, padding = (
             np.array((0,) * (3 - desc.rank) + values)

@@ -8,7 +8,8 @@ import attrs
 
 from primdispatch import impls
 from primdispatch.cli.post_ops import parse_post_ops
-from primdispatch.core.problem import Problem, Usage, normalise
+from primdispatch.core.normalise import normalise
+from primdispatch.core.problem import Problem, Usage
 from primdispatch.desc import checks
 from primdispatch.desc.attr import Attr
 from primdispatch.desc.conv import ConvDesc
@@ -59,7 +60,7 @@ def read(args: Namespace, runs: bool, dst_copies: float = 0) -> list[Case]:
     found = list(_cases(args))
     for case in found:
         desc, p = case.desc, case.problem
-        able = [c for c in walk.ask_all(impls.CONVOLUTION, p, case.attr) if can_run(c)]
+        able = [c for c in walk.ask_all(impls.algorithms_for(p), p, case.attr) if can_run(c)]
         if runs and able:
             copies = int(dst_copies * p.dst_elements * p.arithmetic.itemsize)
             free_memory.require(memory_needed(desc, case.attr, p, able) + copies, str(desc))

@@ -1,5 +1,7 @@
 """The one formula behind every estimated time."""
 
+from collections.abc import Sequence
+
 import attrs
 
 from primdispatch.host.isa import ISAS, Isa, host_isas
@@ -27,3 +29,13 @@ def seconds(work: Work, isa: Isa | None) -> float:
     shared = work.flops / peak + work.bytes / _BYTES_PER_SECOND
     serial = work.numpy_bytes / _NUMPY_BYTES_PER_SECOND + work.calls * _SECONDS_PER_CALL
     return shared / work.threads + serial
+
+
+def total(works: Sequence[Work]) -> Work:
+    """One after another."""
+    return Work(
+        flops=sum(work.flops / work.threads for work in works),
+        bytes=sum(work.bytes / work.threads for work in works),
+        numpy_bytes=sum(work.numpy_bytes for work in works),
+        calls=sum(work.calls for work in works),
+    )

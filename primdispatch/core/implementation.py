@@ -56,13 +56,18 @@ class Conf:
     packing: Packing
     work: Work
     packing_work: Work  # counts where the weights are packed on each call
-    src_layout: Layout | None = Layout.CHANNELS_LAST  # None: any strides and type
+    # Both hold the problem's own types. None: any strides, and for the source any type.
+    src_layout: Layout | None = Layout.CHANNELS_LAST
     dst_layout: Layout | None = Layout.CHANNELS_LAST
     takes_views: bool = False  # a band of a dense array will do, dense or not
     band_bytes: int | None = None  # scratch and result of a band, at which it runs best
     parallel_bands: bool = False  # each thread takes bands of its own
     blas_threads: bool = False  # else BLAS is held to one
     band_multiple: Triple = (1, 1, 1)  # bands waste least at multiples of this size
+    fpmath: str = "strict"  # else the narrower type that it computes with
+    # Gives the weights as the packed buffer where they are stored just so, to spare a single call
+    # the packing; else None.
+    in_place: Callable[[Array], Array | None] | None = None
 
     def seconds(self, p: Problem, isa: Isa | None) -> float:
         """The estimated time of one call, before any reorder of the data."""

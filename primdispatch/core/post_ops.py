@@ -6,8 +6,6 @@ from typing import Any, Literal, Protocol
 
 import attrs
 
-from primdispatch.desc.post_ops import Binary, Eltwise, PostOp, Sum, broadcast_shape
-
 # Where a step's second input comes from: nowhere, the destination, or an operand that has one
 # value, one per channel, or one per output.
 Source = Literal["none", "dst", "scalar", "channel", "full"]
@@ -35,6 +33,9 @@ class Step:
     function: str
     source: Source = "none"
     rescaled: bool = False  # the second input is (input - beta) * alpha
+    dtype: str | None = None  # as the destination or a full operand is stored
+    # Set on the steps that scales and zero points add: an `Attr` field's name, or "bias".
+    constant: str | None = attrs.field(default=None, repr=False, eq=False)
 
     @property
     def has_operand(self) -> bool:
@@ -104,24 +105,3 @@ def apply_steps(
             x = _BINARY[step.function](m, x, (y - beta) * alpha if step.rescaled else y)
             operand += step.has_operand
     return x
-
-
-def lower(op: PostOp, dst_dims: tuple[int, ...]) -> tuple[Step, tuple[float, float]]:
-    """Split a post-op into its kind and its run-time (alpha, beta)."""
-    if isinstance(op, Eltwise):
-        name = "leaky_relu" if op.name == "relu" and op.alpha else op.name
-        return Step(name), (op.alpha, op.beta)
-    parameters = (op.scale, float(op.zero_point))
-    rescaled = parameters != (1, 0)
-    if isinstance(op, Sum):
-        return Step("add", "dst", rescaled), parameters
-    return Step(op.op, _operand_source(op, dst_dims), rescaled), parameters
-
-
-def _operand_source(op: Binary, dst_dims: tuple[int, ...]) -> Source:
-    if op.shape is None:
-        return "full"
-    batch, channels, *space = broadcast_shape(f"post_ops: Binary({op.op!r})", op.shape, dst_dims)
-    if batch != 1 or math.prod(space) != 1:
-        return "full"
-    return "scalar" if channels == 1 else "channel"

@@ -1,22 +1,35 @@
-"""The normalised problem: the only view of a convolution that implementations get."""
+"""The normalised problem: the only view of an operation that implementations get."""
 
 import enum
 import functools
 import math
-from typing import Self, cast
+from typing import Literal, Self, cast
 
 import attrs
 
-from primdispatch.core.post_ops import Step, lower
-from primdispatch.core.types import ARITHMETIC, F32, Arithmetic
-from primdispatch.desc.attr import Attr
-from primdispatch.desc.conv import ConvDesc
-from primdispatch.desc.memory import MemoryDesc, format_of
-from primdispatch.desc.tags import data_tag, parse_tag
-from primdispatch.errors import InvalidArguments
+from primdispatch.core.counting import ceil_div
+from primdispatch.core.post_ops import Step
+from primdispatch.core.types import (
+    BYTE_RANGES,
+    F32,
+    F32_EXACT,
+    F64,
+    Arithmetic,
+    arithmetic_for,
+    itemsize,
+)
+from primdispatch.desc.memory import MemoryDesc
 
 Triple = tuple[int, int, int]  # depth, height, width
 Extent = tuple[int, int, int, int]  # images, depth, height, width
+
+# What is computed. For output o, tap k and source cell i along one axis:
+#   convolution       dst[o] += src[o * stride - pad_l + k * dilation] * weights[k]
+#   phase             the same, as one of the convolutions that a deconvolution is cut into
+#   deconvolution     dst[i * stride - pad_l + k * dilation] += src[i] * weights[k]
+#   matmul            a 1x1 convolution in which each image has weights of its own
+#   weights_gradient  weights[k] += src[o * stride - pad_l + k * dilation] * dst[o]
+Kind = Literal["convolution", "phase", "deconvolution", "matmul", "weights_gradient"]
 
 
 class Layout(enum.Enum):
@@ -32,6 +45,9 @@ class Usage:
 
     one_call: bool = False  # the primitive serves a `conv` call, not a plan
     irregular_src: bool = False  # sliced, broadcast or of another type: it must be copied
+    irregular_dst: bool = (
+        False  # a matmul's batch axes are stored in another order than it works in
+    )
 
 
 @attrs.frozen
@@ -46,8 +62,9 @@ class Tensor:
 
 @attrs.frozen(kw_only=True, cache_hash=True)
 class Problem:
-    """A convolution with three spatial axes, one-based dilation and channels per group."""
+    """An operation with three spatial axes, one-based dilation and channels per group."""
 
+    kind: Kind
     rank: int  # spatial axes of the original; the leading others have size 1
     batch: int
     groups: int
@@ -64,7 +81,9 @@ class Problem:
     src: Tensor
     dst: Tensor
     weights: MemoryDesc
-    bias_dtype: str | None
+    weights_zero_points: tuple[int, ...]  # none, one, or one for each output channel
+    has_src_zero_point: bool  # then it follows the steps' operands, as one f32
+    has_bias: bool  # that joins the sums; one that comes after a scale is a step
     steps: tuple[Step, ...]
     step_parameters: tuple[tuple[float, float], ...]
     prop_kind: str
@@ -74,18 +93,65 @@ class Problem:
     packs_each_call: bool
 
     @functools.cached_property
-    def arithmetic(self) -> Arithmetic:
-        if "f64" in (self.weights.dtype, self.dst.dtype):
-            return ARITHMETIC["f64"]
-        return ARITHMETIC.get(self.src.dtype, F32)
+    def transposed(self) -> bool:
+        return self.kind == "deconvolution"
 
     @functools.cached_property
-    def has_bias(self) -> bool:
-        return self.bias_dtype is not None
+    def is_integer(self) -> bool:
+        """Whether the sums are exact integers, of (src - zero point) * (weights - zero point)."""
+        both = self.src.dtype in BYTE_RANGES and self.weights.dtype in BYTE_RANGES
+        return both and self.kind != "weights_gradient"
+
+    @functools.cached_property
+    def weights_range(self) -> tuple[int, int]:
+        """Of integer weights, less their zero points."""
+        (low, high), points = BYTE_RANGES[self.weights.dtype], self.weights_zero_points or (0,)
+        return low - max(points), high - min(points)
+
+    @functools.cached_property
+    def product_bound(self) -> int:
+        """No integer product is larger, whatever the source's zero point."""
+        low, high = BYTE_RANGES[self.src.dtype]
+        value = high - low if self.has_src_zero_point else max(-low, high)
+        return value * max(map(abs, self.weights_range))
+
+    @functools.cached_property
+    def sum_bound(self) -> int:
+        taps = self.taps
+        if self.transposed:  # an output meets only some of the taps
+            axes = zip(self.kernel, self.strides, self.dilation, strict=True)
+            taps = math.prod(ceil_div(k, s // math.gcd(s, d)) for k, s, d in axes)
+        return self.product_bound * self.ic * taps
+
+    @functools.cached_property
+    def arithmetic(self) -> Arithmetic:
+        """The float type that holds the sums: for integers, the narrowest that does so exactly."""
+        if self.is_integer:
+            return F32 if self.sum_bound <= F32_EXACT else F64
+        read = (self.src.dtype, self.dst.dtype if self.reads_only else self.weights.dtype)
+        return arithmetic_for(read, (self.weights.dtype, self.dst.dtype))
+
+    @functools.cached_property
+    def step_dtype(self) -> str:
+        """Of the post-ops' values, and of their scalar and per-channel operands."""
+        return "f32" if self.is_integer else self.arithmetic.name
+
+    @functools.cached_property
+    def bias_dtype(self) -> str:
+        return "s32" if self.is_integer else self.arithmetic.name
+
+    @functools.cached_property
+    def operand_steps(self) -> tuple[Step, ...]:
+        return tuple(step for step in self.steps if step.has_operand)
+
+    @functools.cached_property
+    def reads_only(self) -> bool:
+        """Whether dst is an input, and the result is added to the buffer of packed weights."""
+        return self.kind == "weights_gradient"
 
     @functools.cached_property
     def reads_dst(self) -> bool:
-        return any(step.source == "dst" for step in self.steps)
+        return self.reads_only or any(step.source == "dst" for step in self.steps)
 
     @functools.cached_property
     def in_channels(self) -> int:
@@ -118,16 +184,24 @@ class Problem:
 
     @functools.cached_property
     def data_bytes(self) -> int:
-        return (self.src_elements + self.dst_elements) * self.arithmetic.itemsize
+        source = self.src_elements * itemsize(self.src.dtype)
+        return source + self.dst_elements * itemsize(self.dst.dtype)
+
+    @functools.cached_property
+    def weights_shape(self) -> tuple[int, ...]:
+        """(g, oc, ic, kd, kh, kw). A matmul has its images in place of the groups."""
+        count = max(self.batch, 1) if self.kind == "matmul" else self.groups
+        return (count, self.oc, self.ic, *self.kernel)
 
     @functools.cached_property
     def weights_elements(self) -> int:
-        return self.out_channels * self.ic * self.taps
+        return math.prod(self.weights_shape)
 
     @functools.cached_property
     def flops(self) -> int:
         """Operations of the direct algorithm."""
-        return 2 * self.pixels * self.weights_elements
+        pixels = self.batch * math.prod(self.in_size) if self.transposed else self.pixels
+        return 2 * pixels * self.out_channels * self.ic * self.taps
 
     @functools.cached_property
     def is_padded(self) -> bool:
@@ -144,15 +218,26 @@ class Problem:
         """Only the axes that the user gave."""
         return values[3 - self.rank :]
 
+    def span(self, axis: int) -> int:
+        """Of the dilated kernel."""
+        return (self.kernel[axis] - 1) * self.dilation[axis] + 1
+
     def window(self, axis: int, start: int, count: int) -> range:
         """The source cells that `count` outputs from `start` read. It may reach into padding."""
-        first = start * self.strides[axis] - self.pad_l[axis]
-        span = (self.kernel[axis] - 1) * self.dilation[axis] + 1
-        return range(first, first + (count - 1) * self.strides[axis] + span)
+        stride, pad, span = self.strides[axis], self.pad_l[axis], self.span(axis)
+        if self.transposed:
+            first = ceil_div(start + pad - span + 1, stride)
+            return range(first, max(first, (start + count - 1 + pad) // stride + 1))
+        return range(start * stride - pad, (start + count - 1) * stride - pad + span)
 
     def window_extent(self, extent: Extent) -> Extent:
-        """The source box, padding included, that an output box of this size reads."""
-        depth, height, width = (len(self.window(a, 0, n)) for a, n in enumerate(extent[1:]))
+        """The source box, padding included, that an output box of this size reads, at most."""
+        depth, height, width = (
+            min(self.in_size[a], (n + self.span(a) - 2) // self.strides[a] + 1)
+            if self.transposed
+            else len(self.window(a, 0, n))
+            for a, n in enumerate(extent[1:])
+        )
         return (extent[0], depth, height, width)
 
     def cut(self, start: Extent, extent: Extent) -> tuple[tuple[range, ...], Self]:
@@ -170,66 +255,18 @@ class Problem:
                 for w, size in zip(windows, self.in_size, strict=True)
             ]
         pairs = list(zip(windows, cells, strict=True))
+        pad_l = [c.start - w.start if c else len(w) for w, c in pairs]
+        if self.transposed:
+            pad_l = [
+                self.pad_l[a] + start[a + 1] - c.start * self.strides[a]
+                for a, c in enumerate(cells)
+            ]
         return tuple(cells), attrs.evolve(
             self,
             batch=extent[0],
             out_size=extent[1:],
             in_size=cast(Triple, tuple(map(len, cells))),
-            pad_l=cast(Triple, tuple(c.start - w.start if c else len(w) for w, c in pairs)),
+            pad_l=cast(Triple, tuple(pad_l)),
             pad_r=cast(Triple, tuple(w.stop - c.stop if c else 0 for w, c in pairs)),
             padding_mode="zeros",
         )
-
-
-def normalise(desc: ConvDesc, attr: Attr, usage: Usage) -> Problem:
-    """The one step between descriptors and implementations."""
-    if attr.dst_dtype not in (None, desc.dst.dtype):
-        raise InvalidArguments(
-            f"dst_dtype is {attr.dst_dtype}, but the descriptor's dst is {desc.dst.dtype}"
-        )
-
-    def triple(values: tuple[int, ...], filler: int) -> Triple:
-        return cast(Triple, (filler,) * (3 - desc.rank) + values)
-
-    lowered = [lower(op, desc.dst.dims) for op in attr.post_ops]
-    return Problem(
-        rank=desc.rank,
-        batch=desc.src.dims[0],
-        groups=desc.groups,
-        ic=desc.src.dims[1] // desc.groups,
-        oc=desc.dst.dims[1] // desc.groups,
-        in_size=triple(desc.src.dims[2:], 1),
-        out_size=triple(desc.dst.dims[2:], 1),
-        kernel=triple(desc.kernel, 1),
-        strides=triple(desc.strides, 1),
-        dilation=triple(tuple(dilate + 1 for dilate in desc.dilates), 1),
-        pad_l=triple(desc.padding_l, 0),
-        pad_r=triple(tuple(max(0, pad) for pad in desc.padding_r), 0),
-        padding_mode=desc.padding_mode,
-        src=_tensor(desc.src, regular=not usage.irregular_src),
-        dst=_tensor(desc.dst, regular=True),
-        weights=desc.weights,
-        bias_dtype=desc.bias.dtype if desc.bias else None,
-        steps=tuple(step for step, _ in lowered),
-        step_parameters=tuple(parameters for _, parameters in lowered),
-        prop_kind=desc.prop_kind,
-        algorithm=desc.algorithm,
-        fpmath=attr.fpmath,
-        one_call=usage.one_call,
-        packs_each_call=usage.one_call or format_of(desc.weights) is not None,
-    )
-
-
-def _tensor(desc: MemoryDesc, regular: bool) -> Tensor:
-    ndim = len(desc.dims)
-    layouts = {
-        parse_tag("axb", ndim): Layout.CHANNELS_LAST,
-        parse_tag("abx", ndim): Layout.CHANNELS_FIRST,
-    }
-    stored = format_of(desc)
-    layout = layouts.get(stored) if stored else Layout.CHANNELS_LAST
-    if layout is None:
-        return Tensor(desc.dtype, desc.tag, None, frozenset())
-    both = desc.dims[1] == 1 or math.prod(desc.dims[2:]) == 1
-    dense_as = frozenset((Layout if both else [layout]) if regular else ())
-    return Tensor(desc.dtype, data_tag(ndim - 2, layout is Layout.CHANNELS_LAST), layout, dense_as)

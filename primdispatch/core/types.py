@@ -1,4 +1,7 @@
-"""The type table. A data type is a row here, never an algorithm."""
+"""What each data type can hold, and what it is summed in. A type is never an algorithm.
+
+`jit/storage.py` has each type's loads and stores, and `kernels/products.py` its multiply-add.
+"""
 
 from collections.abc import Iterator
 from typing import Any
@@ -12,11 +15,9 @@ from primdispatch.desc.dtypes import NUMPY_DTYPES
 
 @attrs.frozen(repr=False, cache_hash=True)
 class Arithmetic:
-    """How the products of one source type are summed."""
+    """A float type that products are summed in. Narrower sources are widened to it."""
 
-    name: str  # the type of packed weights, sums and post-ops; sources are widened to it
-    generated: bool  # whether the kernel generator has it
-    smallest_weight: float  # smaller ones are packed as zero: subnormals run 100 times slower
+    name: str
     longest_running_sum: int  # terms that cannot drift past the tolerance, even if all are equal
 
     def __repr__(self) -> str:
@@ -31,13 +32,39 @@ class Arithmetic:
         return self.dtype.itemsize
 
 
-F32 = Arithmetic("f32", True, float(np.finfo(np.float32).tiny), 1024)
-F64 = Arithmetic("f64", False, 0.0, 16384)
+F32 = Arithmetic("f32", 1024)
+F64 = Arithmetic("f64", 16384)
 
-ARITHMETIC = {"f64": F64, "f32": F32, "f16": F32, "bf16": F32}
+F32_EXACT = 1 << 24  # every integer up to here is an f32
+S32_MAX = (1 << 31) - 1
+BYTE_RANGES = {"s8": (-128, 127), "u8": (0, 255)}
+
+# Smaller weights are packed as zero, since subnormal f32 run 100 times slower.
+SMALLEST_WEIGHT = dict.fromkeys(("f32", "bf16"), float(np.finfo(np.float32).tiny))
 
 # The promised relative L2 error against float64.
 TOLERANCE = {"f64": 1e-12, "f32": 2e-5, "f16": 1e-3, "bf16": 8e-3}
+
+
+def itemsize(dtype: str) -> int:
+    return NUMPY_DTYPES[dtype].itemsize
+
+
+def arithmetic_for(factors: tuple[str, ...], results: tuple[str, ...]) -> Arithmetic:
+    return F64 if "s32" in factors or "f64" in (*factors, *results) else F32
+
+
+def float_lane_refusals(sum_bound: int) -> Iterator[Reason]:
+    """For kernels that sum integers in f32 lanes."""
+    if sum_bound > F32_EXACT:
+        message = f"a sum could reach {sum_bound:,}, and f32 lanes are exact up to {F32_EXACT:,}"
+        yield unsupported("exactness", sum_bound, F32_EXACT, message=message)
+
+
+def inexact_refusals(src_dtype: str) -> Iterator[Reason]:
+    """For algorithms that round, when the problem's sums are integers."""
+    message = "its transforms round, and integer sums must be exact"
+    yield unsupported("exactness", src_dtype, "a float type", message=message)
 
 
 def running_sum_refusals(terms: int, arithmetic: Arithmetic) -> Iterator[Reason]:

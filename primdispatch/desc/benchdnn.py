@@ -1,10 +1,12 @@
 """The grammar of benchdnn's convolution descriptors, such as mb1ic64ih56oc64kh3ph1."""
 
+import contextlib
 import re
+from collections.abc import Iterator
 
 import attrs
 
-from primdispatch.desc.checks import MAX_INTEGER, shown
+from primdispatch.desc.checks import MAX_INTEGER, instance, shown
 from primdispatch.desc.tags import spatial_letters
 from primdispatch.errors import InvalidArguments
 
@@ -44,16 +46,24 @@ class Sizes:
         return "_".join(parts)
 
 
-def parse_sizes(text: str) -> Sizes:
+@contextlib.contextmanager
+def reading(text: str) -> Iterator[str]:
+    """Gives the text without the space around it, and names it in any error."""
+    instance("descriptor", text, str)
     try:
-        return _sizes(_values(text.strip()))
+        if len(text.strip()) > MAX_LENGTH:
+            raise InvalidArguments(f"it is longer than the limit of {MAX_LENGTH} characters")
+        yield text.strip()
     except InvalidArguments as error:
         raise InvalidArguments(f"descriptor {shown(text)}: {error}") from None
 
 
+def parse_sizes(text: str, transposed: bool = False) -> Sizes:
+    with reading(text) as stripped:
+        return _sizes(_values(stripped), transposed)
+
+
 def _values(text: str) -> dict[str, int]:
-    if len(text) > MAX_LENGTH:
-        raise InvalidArguments(f"it is longer than the limit of {MAX_LENGTH} characters")
     values, at = {}, 0
     while at < len(text) and text[at] not in "nN":  # n starts the name, which takes the rest
         match = _PAIR.match(text, at)
@@ -68,7 +78,7 @@ def _values(text: str) -> dict[str, int]:
     return values
 
 
-def _sizes(values: dict[str, int]) -> Sizes:
+def _sizes(values: dict[str, int], transposed: bool) -> Sizes:
     for key in ("ic", "oc"):
         if not values.get(key):
             raise InvalidArguments(f"{key} is missing or 0")
@@ -79,7 +89,7 @@ def _sizes(values: dict[str, int]) -> Sizes:
     if groups and (values["ic"] % groups or values["oc"] % groups):
         raise InvalidArguments(f"g{groups} does not divide ic{values['ic']} and oc{values['oc']}")
 
-    depth, height, width = (_axis(values, x) for x in "dhw")
+    depth, height, width = (_axis(values, x, transposed) for x in "dhw")
     axes: tuple[Axis, ...]
     if depth:
         if bool(height) != bool(width):
@@ -94,7 +104,7 @@ def _sizes(values: dict[str, int]) -> Sizes:
     return Sizes(groups, values.get("mb", 2), values["ic"], values["oc"], axes)
 
 
-def _axis(values: dict[str, int], x: str) -> Axis | None:
+def _axis(values: dict[str, int], x: str, transposed: bool) -> Axis | None:
     src, dst, kernel, dilate = (values.get(key + x, 0) for key in "iokd")
     stride, pad = values.get("s" + x, 1), values.get("p" + x)
     if not (src or dst or kernel or dilate or pad) and stride == 1:
@@ -104,10 +114,16 @@ def _axis(values: dict[str, int], x: str) -> Axis | None:
     extent = (kernel - 1) * (dilate + 1) + 1
     if not dst:
         pad = pad or 0
-        dst = _truncated(src - extent + 2 * pad, stride) + 1
+        if transposed:
+            dst = (src - 1) * stride + extent - 2 * pad
+            cause = f"p{x}{pad} crops the whole output"
+        else:
+            dst = _truncated(src - extent + 2 * pad, stride) + 1
+            cause = f"k{x}{kernel} spans {extent}, more than i{x}{src} with padding"
         if dst <= 0:
-            raise InvalidArguments(f"k{x}{kernel} spans {extent}, more than i{x}{src} with padding")
-    total = (dst - 1) * stride + extent - src
+            raise InvalidArguments(cause)
+    coarse, fine = (src, dst) if transposed else (dst, src)
+    total = (coarse - 1) * stride + extent - fine
     pad = _truncated(total, 2) if pad is None else pad
     return Axis(src, dst, kernel, stride, dilate, pad, total - pad)
 

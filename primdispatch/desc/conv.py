@@ -1,12 +1,12 @@
-"""The descriptor of a convolution."""
+"""The descriptors of a convolution and of its transpose."""
 
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 import attrs
 
 from primdispatch.desc import checks
 from primdispatch.desc.benchdnn import Axis, Sizes, parse_sizes
-from primdispatch.desc.memory import MemoryDesc, packing_of
+from primdispatch.desc.memory import MemoryDesc, check_roles
 from primdispatch.desc.tags import data_tag
 from primdispatch.errors import InvalidArguments
 
@@ -27,13 +27,16 @@ def output_size(size: int, kernel: int, stride: int, dilation: int, padding: int
     return (size + padding - extent) // stride + 1
 
 
-@attrs.frozen(init=False)
-class ConvDesc:
-    """A convolution, with oneDNN's meanings.
+def transposed_size(size: int, kernel: int, stride: int, dilation: int, padding: int) -> int:
+    """Likewise for a deconvolution, whose padding trims the output. It may be 0 or less."""
+    return (size - 1) * stride + (kernel - 1) * dilation + 1 - padding
 
-    Data is (n, c, *spatial) and weights are ([g,] oc / g, ic / g, *kernel). `dilates` are
-    zero-based. `padding_r` defaults to `padding_l`; negative padding crops.
-    """
+
+@attrs.frozen(init=False)
+class WindowDesc:
+    """What convolution and deconvolution share."""
+
+    _transposed: ClassVar[bool]
 
     src: MemoryDesc
     weights: MemoryDesc
@@ -77,6 +80,10 @@ class ConvDesc:
             checks.choice("padding_mode", padding_mode, PADDING_MODES),
         )
         self._check_sizes()
+        if self.padding_mode != "zeros" and (self._transposed or self.prop_kind not in FORWARD):
+            raise InvalidArguments(
+                f"padding_mode cannot be {self.padding_mode!r}: only a forward convolution has one"
+            )
 
     @classmethod
     def parse(
@@ -94,9 +101,8 @@ class ConvDesc:
         >>> ConvDesc.parse("mb1ic3ih224oc64kh7sh2ph3", tag="nhwc").dst
         MemoryDesc((1, 64, 112, 112), 'f32', 'nhwc')
         """
-        checks.instance("descriptor", text, str)
         checks.instance("tag", tag, str)
-        sizes = parse_sizes(text)
+        sizes = parse_sizes(text, cls._transposed)
         src, dst, kernel, strides, dilates, pad_l, pad_r = zip(
             *map(attrs.astuple, sizes.axes), strict=True
         )
@@ -141,6 +147,16 @@ class ConvDesc:
     def _has_group_axis(self) -> bool:
         return len(self.weights.dims) > len(self.src.dims)
 
+    def _dst_size(self, a: Axis) -> int:
+        sizes = (a.src, a.kernel, a.stride, a.dilate + 1, a.pad_l + a.pad_r)
+        if not self._transposed:
+            return output_size(*sizes)
+        # Convolving any of `stride` lengths gives the source's length again.
+        least = transposed_size(*sizes)
+        if least + a.stride <= 1:
+            raise InvalidArguments(f"padding ({a.pad_l}, {a.pad_r}) crops the whole output")
+        return a.dst if max(least, 1) <= a.dst < least + a.stride else max(least, 1)
+
     def _axes(self) -> tuple[Axis, ...]:
         sizes = (self.src.dims[2:], self.dst.dims[2:], self.kernel)
         return tuple(map(Axis, *sizes, self.strides, self.dilates, self.padding_l, self.padding_r))
@@ -151,10 +167,7 @@ class ConvDesc:
             raise InvalidArguments(
                 f"src has {self.src.dims[1]} channels, but weights {self.weights.dims} take {ic}"
             )
-        sizes = (
-            output_size(a.src, a.kernel, a.stride, a.dilate + 1, a.pad_l + a.pad_r)
-            for a in self._axes()
-        )
+        sizes = map(self._dst_size, self._axes())
         if self.dst.dims != (dims := (self.src.dims[0], oc, *sizes)):
             raise InvalidArguments(
                 f"dst has dims {self.dst.dims}, but src, weights, strides and padding give {dims}"
@@ -163,20 +176,38 @@ class ConvDesc:
             raise InvalidArguments(f"bias has dims {self.bias.dims}, but dst has {oc} channels")
 
 
+class ConvDesc(WindowDesc):
+    """A convolution, with oneDNN's meanings.
+
+    Data is (n, c, *spatial) and weights are ([g,] oc / g, ic / g, *kernel). `dilates` are
+    zero-based. `padding_r` defaults to `padding_l`; negative padding crops. With a backward
+    `prop_kind`, each descriptor stands for its tensor's gradient too.
+    """
+
+    __slots__ = ()
+    _transposed = False
+
+
+class DeconvDesc(WindowDesc):
+    """A transposed convolution. The arguments are those of `ConvDesc`, and `oc` is still dst's.
+
+    Padding trims the output, and negative padding lengthens it.
+    """
+
+    __slots__ = ()
+    _transposed = True
+
+
 def _check_tensors(
     src: MemoryDesc, weights: MemoryDesc, dst: MemoryDesc, bias: MemoryDesc | None
 ) -> None:
-    tensors = {"src": src, "weights": weights, "dst": dst}
-    if bias is not None:
-        tensors["bias"] = bias
-    for name, desc in tensors.items():
-        checks.instance(name, desc, MemoryDesc)
-        if name != "weights" and packing_of(desc):
-            raise InvalidArguments(f"{name} cannot be a descriptor of packed weights")
+    check_roles(src, weights, dst, bias)
     if not 3 <= len(src.dims) <= 5:
         raise InvalidArguments(
             f"src needs a batch, channels and 1 to 3 spatial axes, got dims {src.dims}"
         )
+    if len(dst.dims) != len(src.dims):
+        raise InvalidArguments(f"dst needs as many axes as src {src.dims}, got dims {dst.dims}")
     if len(weights.dims) - len(src.dims) not in (0, 1):
         raise InvalidArguments(
             f"weights need as many axes as src {src.dims}, or one more for groups, "

@@ -21,6 +21,7 @@ NUMPY_DTYPES: dict[str, np.dtype[Any]] = {
     "u8": np.dtype(np.uint8),
 }
 FLOATS = ("f64", "f32", "f16", "bf16")
+BYTES = ("s8", "u8")
 NAMES = {dtype: name for name, dtype in NUMPY_DTYPES.items()}
 
 

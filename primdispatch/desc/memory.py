@@ -93,3 +93,15 @@ def stored_shape(desc: MemoryDesc) -> tuple[int, ...]:
             f"{desc} has no layout yet: take the resolved descriptor from a primitive"
         )
     return desc._format.stored_shape(desc.dims)
+
+
+def check_roles(
+    src: MemoryDesc, weights: MemoryDesc, dst: MemoryDesc, bias: MemoryDesc | None
+) -> None:
+    tensors = {"src": src, "weights": weights, "dst": dst}
+    if bias is not None:
+        tensors["bias"] = bias
+    for name, desc in tensors.items():
+        checks.instance(name, desc, MemoryDesc)
+        if name != "weights" and packing_of(desc):
+            raise InvalidArguments(f"{name} cannot be a descriptor of packed weights")

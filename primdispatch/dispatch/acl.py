@@ -4,6 +4,7 @@ from collections.abc import Iterator
 
 from primdispatch.core.problem import Layout, Problem
 from primdispatch.core.reason import Reason, heuristic
+from primdispatch.desc.attr import Attr
 from primdispatch.desc.conv import FORWARD
 from primdispatch.desc.memory import format_of
 from primdispatch.desc.tags import parse_tag
@@ -14,9 +15,16 @@ _WINOGRAD_MIN_CHANNELS = 64
 _THREADS = 28  # Winograd's most, and indirect GEMM's least
 
 
+def applies(p: Problem, attr: Attr) -> bool:
+    """The rules are those of its convolution. Other forward operations go by the estimates."""
+    return attr.heuristics == "acl" and (p.kind == "convolution" or p.prop_kind not in FORWARD)
+
+
 def refusals(algorithm: str, p: Problem, threads: int) -> Iterator[Reason]:
     if algorithm == "reference":
         return
+    if p.prop_kind not in FORWARD:
+        yield _rule("prop_kind", p.prop_kind, "forward", fix="pass heuristics='default'")
     if algorithm not in _LISTED:
         message = "not in the Arm Compute Library's list"
         fix = "pass heuristics='default'"
@@ -36,8 +44,6 @@ def _rule(
 
 
 def _shared(p: Problem) -> Iterator[Reason]:
-    if p.prop_kind not in FORWARD:
-        yield _rule("prop_kind", p.prop_kind, "forward")
     if p.rank != 2:
         yield _rule("rank", p.rank, 2, "2 spatial axes")
     if p.groups != 1:

@@ -14,6 +14,7 @@ from primdispatch.core.cost import Work
 from primdispatch.core.counting import CACHE_LINE, ceil_div, round_up
 from primdispatch.core.implementation import Conf
 from primdispatch.core.problem import Extent, Layout, Problem, Tensor, Triple
+from primdispatch.core.types import itemsize
 from primdispatch.host.isa import Isa
 
 DEFAULT_MAX_SCRATCH = 60 << 20  # leaves room under 64 MiB for NumPy's own small buffers
@@ -41,7 +42,7 @@ class Staged(NamedTuple):
 @attrs.frozen
 class Bands:
     extent: Extent  # of one band
-    buffers: tuple[Shape, ...]  # flat, for the source, the destination and each operand
+    buffers: tuple[Shape, ...]  # of bytes, for the source, the destination and each operand
     scratch_bytes: int  # of one band
     count: int
     in_parallel: bool
@@ -53,10 +54,10 @@ def expected_staging(p: Problem, conf: Conf) -> Staged:
     def differs(tensor: Tensor, layout: Layout | None) -> bool:
         if layout is None:
             return tensor.layout is None
-        return layout not in tensor.dense_as or tensor.dtype != p.arithmetic.name
+        return layout not in tensor.dense_as
 
     dst = differs(p.dst, conf.dst_layout)
-    operands = tuple(dst for step in p.steps if step.source == "full")
+    operands = tuple(dst for step in p.operand_steps if step.source == "full")
     return Staged(differs(p.src, conf.src_layout) or fills_padding(p), dst, operands)
 
 
@@ -72,17 +73,25 @@ def executor_bytes(p: Problem, conf: Conf, extent: Extent, threads: int) -> int:
     return round_up(max(conf.executor.scratch_bytes(p, box, threads) for box in boxes), CACHE_LINE)
 
 
+def _results(p: Problem, staged: Staged) -> list[tuple[bool, int]]:
+    """For the destination and each operand of its size: whether it is staged, and its item size."""
+    dtypes = (p.dst.dtype, *(step.dtype for step in p.operand_steps if step.dtype))
+    return list(zip((staged.dst, *staged.operands), map(itemsize, dtypes), strict=True))
+
+
 def plan_bands(p: Problem, conf: Conf, staged: Staged, threads: int, budget: int) -> Bands:
     """The largest bands that suit. If even one pixel exceeds `budget`, so does the result."""
+    results = _results(p, staged)
 
     def buffers(extent: Extent) -> tuple[Shape, ...]:
         # A band of a dense array need not be dense itself.
         partial = extent != p.extent and not conf.takes_views
         source = math.prod(p.window_extent(extent)) * p.in_channels
+        source *= staged.src or (partial and conf.src_layout is not None)
         result = math.prod(extent) * p.out_channels
         return (
-            (source * (staged.src or (partial and conf.src_layout is not None)),),
-            *((result * (flag or partial),) for flag in (staged.dst, *staged.operands)),
+            (source * itemsize(p.src.dtype),),
+            *((result * size * (flag or partial),) for flag, size in results),
         )
 
     @functools.cache
@@ -90,10 +99,10 @@ def plan_bands(p: Problem, conf: Conf, staged: Staged, threads: int, budget: int
         # A blocked tensor is read and written through one more copy.
         copies = 1 if p.src.layout and p.dst.layout else 2
         own = executor_bytes(p, conf, extent, threads)
-        return own + copies * carved_bytes(buffers(extent), p.arithmetic.itemsize)
+        return own + copies * carved_bytes(buffers(extent), 1)
 
     def touched(extent: Extent) -> int:
-        return scratch(extent) + math.prod(extent) * p.out_channels * p.arithmetic.itemsize
+        return scratch(extent) + math.prod(extent) * p.out_channels * itemsize(p.dst.dtype)
 
     if not p.batch:
         return Bands(p.extent, buffers(p.extent), 0, 0, in_parallel=False)
@@ -155,7 +164,8 @@ def box_at(whole: Extent, band: Extent, index: int) -> tuple[Extent, Extent]:
 def staging_work(p: Problem, staged: Staged, bands: Bands, isa: Isa | None, threads: int) -> Work:
     results = staged.dst + sum(staged.operands)
     source = staged.src * bands.count * math.prod(p.window_extent(bands.extent)) * p.in_channels
-    copied = (source + results * p.dst_elements) * p.arithmetic.itemsize
+    per_result = sum(size for flag, size in _results(p, staged) if flag)
+    copied = source * itemsize(p.src.dtype) + per_result * p.dst_elements
     calls = bands.count * (8 + 6 * (staged.src + results)) if staged.any or bands.count > 1 else 0
     if isa:
         return Work(bytes=1.5 * copied, threads=threads, calls=calls)

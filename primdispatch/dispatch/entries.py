@@ -8,11 +8,11 @@ import attrs
 from primdispatch.core.implementation import GENERATED, Algorithm
 from primdispatch.core.problem import Problem
 from primdispatch.core.reason import Reason, heuristic, unsupported
-from primdispatch.core.types import ARITHMETIC
+from primdispatch.core.types import F32, S32_MAX
 from primdispatch.desc import checks
 from primdispatch.desc.attr import ISA_CAPS, Attr
-from primdispatch.desc.conv import FORWARD
-from primdispatch.desc.memory import packing_of
+from primdispatch.desc.memory import Packing, packing_of
+from primdispatch.dispatch.prepared import Prepared
 from primdispatch.errors import InvalidArguments
 from primdispatch.host.isa import ISAS, Isa, host_isas, jit_installed
 
@@ -20,7 +20,7 @@ from primdispatch.host.isa import ISAS, Isa, host_isas, jit_installed
 TINY_FLOPS = 2_000_000
 
 # Codes of the refusals that hold for an executor whatever the algorithm.
-EXECUTOR_CODES = ("isa", "max_isa", "extra", "executor_dtype", "tiny")
+EXECUTOR_CODES = ("isa", "max_isa", "extra", "executor_dtype", "overflow", "tiny")
 
 
 @attrs.frozen
@@ -69,11 +69,11 @@ def executor_refusals(isa: Isa | None, p: Problem, attr: Attr) -> Iterator[Reaso
         message = "generated code needs llvmlite, which is not installed"
         fix = "install primdispatch with its [jit] extra"
         yield unsupported("extra", None, "llvmlite", message=message, fix=fix)
-    if not p.arithmetic.generated:
-        message = f"generated code computes in f32, not {p.arithmetic.name}"
-        yield unsupported(
-            "executor_dtype", p.arithmetic.name, "f32", message=message, fix="use f32"
-        )
+    if p.dst.dtype == "f64" or not (p.is_integer or p.arithmetic is F32):
+        message = "generated code computes in f32, not f64"
+        yield unsupported("executor_dtype", "f64", "f32", message=message, fix="use f32")
+    if p.is_integer and p.sum_bound > S32_MAX:
+        yield _overflow(p, "generated code sums in s32", None)
     if p.one_call and p.flops < TINY_FLOPS:
         message = f"one call of {p.flops:,} operations is not worth compiling, want {TINY_FLOPS:,}"
         yield heuristic("tiny", p.flops, TINY_FLOPS, message=message, fix="use plan_conv")
@@ -83,15 +83,14 @@ def problem_refusals(p: Problem, attr: Attr) -> Iterator[Reason]:
     """What no entry of the list can do."""
     if attr.engine not in (None, "cpu"):
         yield unsupported("engine", attr.engine, "cpu", fix="pass engine='cpu'")
-    if p.prop_kind not in FORWARD:
-        yield unsupported("prop_kind", p.prop_kind, FORWARD[0])
-    for name, tensor in (("src", p.src), ("weights", p.weights), ("dst", p.dst)):
-        if tensor.dtype not in ARITHMETIC:
-            message = f"{name} is {tensor.dtype}, want a float type"
-            fix = f"make {name} f32"
-            yield unsupported(
-                f"{name}_dtype", tensor.dtype, tuple(ARITHMETIC), message=message, fix=fix
-            )
+    is_scaled = any(step.constant and step.function != "add" for step in p.steps)
+    if p.is_integer and p.sum_bound > S32_MAX and p.dst.dtype == "s32" and not is_scaled:
+        yield _overflow(p, "the result is s32", "pass dst_dtype='f64' or 'f32'")
+
+
+def _overflow(p: Problem, cause: str, fix: str | None) -> Reason:
+    message = f"a sum could reach {p.sum_bound:,}, and {cause}"
+    return unsupported("overflow", p.sum_bound, S32_MAX, message=message, fix=fix)
 
 
 def selection_refusals(entry: Entry, p: Problem, attr: Attr) -> Iterator[Reason]:
@@ -107,9 +106,9 @@ def selection_refusals(entry: Entry, p: Problem, attr: Attr) -> Iterator[Reason]
         yield unsupported("algorithm", p.algorithm, "auto", fix=fix)
 
 
-def packing_refusal(p: Problem, packing: object) -> Iterator[Reason]:
+def packing_refusal(p: Problem, packing: Packing) -> Iterator[Reason]:
     """Weights that are packed already suit only the entries that pack them the same way."""
     given = packing_of(p.weights)
-    if given is not None and given != packing:
+    if given is not None and given != Prepared.of(p, packing):
         message = "the weights are packed for another implementation"
         yield unsupported("weights_tag", "packed", "any", message=message, fix="give them as any")

@@ -10,8 +10,8 @@ import attrs
 from primdispatch.core.problem import Problem, Tensor
 from primdispatch.core.reason import heuristic
 from primdispatch.desc.attr import Attr
-from primdispatch.desc.conv import ConvDesc
 from primdispatch.desc.memory import format_of
+from primdispatch.desc.operation import Desc
 from primdispatch.desc.post_ops import Binary
 from primdispatch.dispatch import free_memory, timing, walk
 from primdispatch.dispatch.units import duration
@@ -25,7 +25,7 @@ EFFORT = timing.Effort(rounds=3, turn_seconds=0.015, patience_seconds=0.02)
 
 # These differ between spellings of one layer, or do not change which entry is fastest. Any other
 # field of a problem is in the key, so a new one cannot be forgotten.
-_NOT_IN_KEY = ("pad_r", "bias_dtype", "step_parameters", "prop_kind", "algorithm")
+_NOT_IN_KEY = ("pad_r", "has_bias", "step_parameters", "prop_kind", "algorithm")
 
 
 @attrs.frozen
@@ -36,7 +36,7 @@ class Timings:
 
 
 def timings(
-    desc: ConvDesc,
+    desc: Desc,
     attr: Attr,
     p: Problem,
     candidates: Sequence[walk.Candidate],
@@ -113,8 +113,9 @@ def _key(p: Problem, attr: Attr, names: list[str]) -> str:
         "src": tensor(p.src),
         "dst": tensor(p.dst),
         "weights": (p.weights.dtype, format_of(p.weights)),
+        "weights_zero_points": p.is_integer and p.weights_range,
     }
-    operands = [op.dtype or p.arithmetic.name for op in attr.post_ops if isinstance(op, Binary)]
+    operands = [op.dtype or p.step_dtype for op in attr.post_ops if isinstance(op, Binary)]
     threads = walk.threads_of(attr)
     machine = (cpu_name(), threads, min(threads, core_budget()))
     return repr((__version__, machine, problem, operands, walk.scratch_budget(attr), names))

@@ -8,10 +8,11 @@ from typing import NamedTuple
 import attrs
 
 from primdispatch import impls
-from primdispatch.core.problem import Problem, Usage, normalise
+from primdispatch.core.normalise import normalise
+from primdispatch.core.problem import Problem, Usage
 from primdispatch.desc.attr import Attr
-from primdispatch.desc.conv import ConvDesc
-from primdispatch.dispatch import measure, timing, verbose, walk
+from primdispatch.desc.operation import Desc
+from primdispatch.dispatch import acl, measure, timing, verbose, walk
 from primdispatch.dispatch.execution import Execution
 from primdispatch.dispatch.report import Report
 from primdispatch.dispatch.verdict import Verdict
@@ -41,11 +42,11 @@ class Decision(NamedTuple):
     timings: measure.Timings
 
 
-def explain(desc: ConvDesc, attr: Attr, usage: Usage) -> Report:
+def explain(desc: Desc, attr: Attr, usage: Usage) -> Report:
     return dispatch(desc, attr, usage).report
 
 
-def primitive_for(desc: ConvDesc, attr: Attr, usage: Usage) -> Primitive:
+def primitive_for(desc: Desc, attr: Attr, usage: Usage) -> Primitive:
     key = (desc, attr, usage, walk.threads_of(attr))
     primitive = primitives.get(key)
     if primitive is None:
@@ -60,7 +61,7 @@ def primitive_for(desc: ConvDesc, attr: Attr, usage: Usage) -> Primitive:
 
 
 def dispatch(
-    desc: ConvDesc,
+    desc: Desc,
     attr: Attr,
     usage: Usage,
     *,
@@ -69,16 +70,18 @@ def dispatch(
 ) -> Decision:
     """`force` and `progress` are for `heuristics="measure"`."""
     p = normalise(desc, attr, usage)
-    candidates = walk.ask_all(impls.CONVOLUTION, p, attr)
+    candidates = walk.ask_all(impls.algorithms_for(p), p, attr)
     timings = measure.Timings()
     if attr.heuristics == "measure":
         timings = measure.timings(desc, attr, p, candidates, force=force, progress=progress)
     if timings.seconds:
         candidates = measure.in_place_of_estimates(candidates, timings.seconds, attr)
-    elif attr.heuristics != "acl":
+    elif not acl.applies(p, attr):
         candidates = walk.refuse_slower(candidates, attrs.evolve(attr, heuristics="default"))
     verdicts = tuple(map(_verdict, candidates))
-    report = Report(desc, attr, verdicts, frozenset(timings.seconds), p, walk.threads_of(attr))
+    fpmath = next((c.conf.fpmath for c in candidates if c.conf and not c.reasons), "strict")
+    measured = frozenset(timings.seconds)
+    report = Report(desc, attr, verdicts, measured, p, walk.threads_of(attr), fpmath)
     return Decision(report, p, candidates, timings)
 
 
@@ -91,13 +94,13 @@ def _verdict(candidate: walk.Candidate) -> Verdict:
     )
 
 
-def _create(desc: ConvDesc, attr: Attr, usage: Usage) -> Primitive:
+def _create(desc: Desc, attr: Attr, usage: Usage) -> Primitive:
     report, p, candidates, _ = dispatch(desc, attr, usage)
     chosen = next((candidate for candidate in candidates if not candidate.reasons), None)
     if chosen is None:
         raise Unimplemented(report)
     if chosen.entry.algorithm.name == "reference" and not attr.impl and p.flops >= _LARGE_FLOPS:
-        message = f"a large convolution falls to the slow reference implementation:\n{report}"
+        message = f"a large problem falls to the slow reference implementation:\n{report}"
         warnings.warn(message, PerformanceWarning, stacklevel=_callers_level())
     return Primitive(chosen.entry.name, report, walk.execution_of(chosen, p, attr))
 

@@ -8,7 +8,7 @@ import attrs
 from primdispatch.core.problem import Problem
 from primdispatch.core.reason import Reason
 from primdispatch.desc.attr import Attr
-from primdispatch.desc.conv import ConvDesc
+from primdispatch.desc.operation import Desc
 from primdispatch.dispatch import render
 from primdispatch.dispatch.facts import facts
 from primdispatch.dispatch.verdict import Verdict
@@ -18,12 +18,13 @@ from primdispatch.dispatch.verdict import Verdict
 class Report:
     """The normalised problem and every entry's verdict. Print it, or show it in a notebook."""
 
-    desc: ConvDesc
+    desc: Desc
     attr: Attr
     verdicts: tuple[Verdict, ...]
     measured: frozenset[str]  # the entries whose `seconds` is a timing, not an estimate
     _problem: Problem
     _threads: int
+    _fpmath: str  # that the chosen entry uses
 
     @property
     def problem(self) -> str:
@@ -69,7 +70,7 @@ class Report:
         return render.html(self._lines())
 
     def _facts(self) -> dict[str, str]:
-        return facts(self.desc, self.attr, self._problem, self._threads)
+        return facts(self.desc, self.attr, self._problem, self._threads, self._fpmath)
 
     def _lines(self) -> list[render.Line]:
         return render.lines(self.problem, self._facts(), self.verdicts, self.chosen, self.measured)

@@ -1,6 +1,6 @@
 """The shared wrapper: it gives an executor the dense arrays that its conf names.
 
-Any other layout, stride, type and padding mode is copied in and out, one band at a time.
+Any other layout, stride and padding mode is copied in and out, one band at a time.
 """
 
 import functools
@@ -13,14 +13,14 @@ from primdispatch.arrays import buffers, team
 from primdispatch.arrays.blas import blas_threads
 from primdispatch.arrays.blocked import BlockedData, Data
 from primdispatch.arrays.tape import Tape
-from primdispatch.arrays.windows import Copy, gather, numpy_copy
+from primdispatch.arrays.windows import gather
 from primdispatch.core.implementation import Call, Conf, Runner
 from primdispatch.core.problem import Layout, Problem
-from primdispatch.desc.dtypes import Array
+from primdispatch.desc.dtypes import NUMPY_DTYPES, Array
 from primdispatch.dispatch.bands import Limits, Staged, box_at, executor_bytes, plan_bands
 from primdispatch.errors import InvalidArguments
 from primdispatch.host.isa import Isa
-from primdispatch.kernels.reorder import generated_copy
+from primdispatch.kernels.reorder import copy_for
 from primdispatch.kernels.runner import GeneratedRunner
 
 _BANDS_KEPT = 32  # with more bands than this, working them out costs little beside running them
@@ -35,14 +35,14 @@ class _Band(NamedTuple):
     run: Runner
 
 
-def is_dense(array: Data, layout: Layout | None, dtype: np.dtype[np.generic]) -> bool:
+def is_dense(array: Data, layout: Layout | None, dtype: str) -> bool:
     """Whether an executor that names this layout can take the array."""
     if isinstance(array, BlockedData):
         return False
     if layout is None:
         return True
     flags = (array if layout is Layout.CHANNELS_LAST else array.transpose(0, 4, 1, 2, 3)).flags
-    return flags.c_contiguous and flags.aligned and array.dtype == dtype
+    return flags.c_contiguous and flags.aligned and array.dtype == NUMPY_DTYPES[dtype]
 
 
 def stored(array: Data) -> Array:
@@ -56,7 +56,6 @@ class Route:
         self, p: Problem, conf: Conf, isa: Isa | None, staged: Staged, limits: Limits
     ) -> None:
         self._p, self._conf, self._isa, self._staged = p, conf, isa, staged
-        self._dtype = p.arithmetic.dtype
         self._bands = bands = plan_bands(p, conf, staged, limits.planned_threads, limits.scratch)
         if bands.scratch_bytes > limits.scratch:
             raise InvalidArguments(
@@ -80,12 +79,9 @@ class Route:
         self._blas_threads = min(limits.threads, limits.planned_threads) if conf.blas_threads else 1
         self.scratch_bytes = self._band_bytes * self._team
 
-        self._copy: Copy = numpy_copy
-        if isa:
-            self._copy = functools.partial(generated_copy, isa, limits.threads)
-        self._staging_bytes = buffers.carved_bytes(bands.buffers, self._dtype.itemsize)
-        sources = (step.source for step in p.steps if step.has_operand)
-        self._full = [index for index, source in enumerate(sources) if source == "full"]
+        self._copy = copy_for(isa, limits.threads)
+        self._staging_bytes = buffers.carved_bytes(bands.buffers, 1)
+        self._full = [(at, step.dtype) for at, step in enumerate(p.operand_steps) if step.dtype]
         self._build = functools.lru_cache(_RUNNERS_KEPT)(conf.executor.build)
         self._band = functools.lru_cache(_BANDS_KEPT)(self._work_out_band)
         first = self._band(0)  # so that a plan pays for compiling, not its first call
@@ -95,9 +91,7 @@ class Route:
         self, src: Data, packed: Array, bias: Array | None, dst: Data, operands: Sequence[Array]
     ) -> None:
         if isinstance(self.whole, GeneratedRunner):
-            scratch = buffers.borrow(self.scratch_bytes)
-            self.whole.job.with_scratch(scratch, stored(src), stored(dst), packed, bias, *operands)
-            buffers.give_back(scratch)
+            self.whole.run(stored(src), packed, bias, stored(dst), operands)
             return
 
         def run_band(index: int, scratch: Array) -> None:
@@ -107,9 +101,14 @@ class Route:
         self._for_each_band(run_band)
 
     def taped(
-        self, packed: Array, bias: Array | None, as_data: Callable[[Array], Array]
+        self,
+        packed: Array,
+        bias: Array | None,
+        constants: Sequence[Array],
+        as_src: Callable[[Array], Array],
+        as_dst: Callable[[Array], Array],
     ) -> Callable[[Array, Array], None] | None:
-        """`run` for the dense arrays of a plan without operands. Each band is worked out once."""
+        """`run` for a plan's dense arrays and fixed operands. Each band is worked out once."""
         if self._bands.count > _BANDS_KEPT:
             return None
         tapes: dict[int, Tape] = {}
@@ -121,7 +120,7 @@ class Route:
             def run_band(index: int, scratch: Array) -> None:
                 bases = (flat_src, flat_dst, scratch)
                 if index not in tapes:
-                    arrays = (as_data(src), packed, bias, as_data(dst), (), scratch)
+                    arrays = (as_src(src), packed, bias, as_dst(dst), constants, scratch)
                     tapes[index] = Tape(self._calls(self._band(index), *arrays), bases)
                 tapes[index].play(bases)
 
@@ -173,39 +172,42 @@ class Route:
         if self.whole:
             yield from self.whole(stored(src), packed, bias, stored(dst), operands, scratch)
             return
-        layout = self._conf.dst_layout
-        for_src, for_dst, *for_operands = buffers.carve(scratch, self._bands.buffers, self._dtype)
+        p, layout = self._p, self._conf.dst_layout
+        for_src, for_dst, *for_operands = buffers.carve(scratch, self._bands.buffers, scratch.dtype)
         scratch = scratch[self._staging_bytes :]
+        if p.kind == "matmul":
+            packed = packed.reshape(p.batch, -1)[band.box[0]].reshape(-1)
 
         source = self._source_view(band, src)
         if source is None:
-            source = _shaped(for_src, band.src_shape, self._conf.src_layout or self._p.src.layout)
-            yield from gather(
-                source, src, band.box[0], band.cells, self._p.padding_mode, self._copy
-            )
+            src_layout = self._conf.src_layout or p.src.layout
+            source = buffers.as_data(for_src, band.src_shape, src_layout, p.src.dtype)
+            yield from gather(source, src, band.box[0], band.cells, p.padding_mode, self._copy)
         operands = list(operands)
-        for index, flagged, buffer in zip(
+        for (index, dtype), flagged, buffer in zip(
             self._full, self._staged.operands, for_operands, strict=True
         ):
             operands[index] = values = operands[index][band.box]
-            if flagged or not self._takes(values, layout):
-                operands[index] = _shaped(buffer, band.dst_shape, layout)
+            if flagged or not self._takes(values, layout, dtype):
+                operands[index] = buffers.as_data(buffer, band.dst_shape, layout, dtype)
                 yield self._copy(operands[index], values)
 
-        if not self._staged.dst and self._takes(view := dst[band.box], layout):
+        if not self._staged.dst and self._takes(view := dst[band.box], layout, p.dst.dtype):
             yield from band.run(source, packed, bias, view, operands, scratch)
             return
-        result = _shaped(for_dst, band.dst_shape, layout)
-        if self._p.reads_dst:
+        result = buffers.as_data(for_dst, band.dst_shape, layout, p.dst.dtype)
+        if p.reads_dst:
             yield self._copy(result, dst[band.box])
         yield from band.run(source, packed, bias, result, operands, scratch)
+        if p.reads_only:
+            return
         if isinstance(dst, BlockedData):
             yield dst.__setitem__, band.box, result
         else:
             yield self._copy(dst[band.box], result)
 
-    def _takes(self, view: Array, layout: Layout | None) -> bool:
-        return self._conf.takes_views or is_dense(view, layout, self._dtype)
+    def _takes(self, view: Array, layout: Layout | None, dtype: str) -> bool:
+        return self._conf.takes_views or is_dense(view, layout, dtype)
 
     def _source_view(self, band: _Band, src: Data) -> Array | None:
         """Unless it must be copied."""
@@ -214,11 +216,4 @@ class Route:
         if not band.cells:
             return stored(src)
         view = src[band.box[0], *(slice(axis.start, axis.stop) for axis in band.cells)]
-        return view if self._takes(view, self._conf.src_layout) else None
-
-
-def _shaped(buffer: Array, shape: tuple[int, ...], layout: Layout | None) -> Array:
-    """The start of a flat buffer as (n, d, h, w, c) data."""
-    if layout is not Layout.CHANNELS_FIRST:
-        return buffers.shaped(buffer, shape)
-    return buffers.shaped(buffer, (shape[0], shape[4], *shape[1:4])).transpose(0, 2, 3, 4, 1)
+        return view if self._takes(view, self._conf.src_layout, self._p.src.dtype) else None

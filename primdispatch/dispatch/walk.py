@@ -20,7 +20,7 @@ from primdispatch.dispatch.bands import (
 from primdispatch.dispatch.entries import Entry
 from primdispatch.dispatch.execution import Execution
 from primdispatch.dispatch.units import duration, size
-from primdispatch.host.cpu import cache_bytes, core_budget
+from primdispatch.host.cpu import core_budget, l2_bytes
 
 MARGIN = 1.05  # a later entry must be this much faster to displace an earlier one
 
@@ -50,7 +50,7 @@ def execution_of(candidate: Candidate, p: Problem, attr: Attr) -> Execution:
     limits = Limits(
         min(threads_of(attr), core_budget()), _planned_threads(attr), scratch_budget(attr)
     )
-    return Execution(p, candidate.conf, candidate.entry.isa, limits)
+    return Execution(p, candidate.conf, candidate.entry.isa, limits, attr)
 
 
 def _planned_threads(attr: Attr) -> int:
@@ -67,14 +67,14 @@ def ask_all(algorithms: tuple[Algorithm, ...], p: Problem, attr: Attr) -> list[C
 
     candidates = []
     for entry in listed:
-        target = Target(entry.isa, threads, cache_bytes(2), scratch_budget(attr))
+        target = Target(entry.isa, threads, l2_bytes(), scratch_budget(attr))
         found = _ask(entry, p, target)
         reasons = (
             *for_all,
             *entries.selection_refusals(entry, p, attr),
             *for_executor(entry.isa),
             *found.reasons,
-            *(acl.refusals(entry.algorithm.name, p, threads) if attr.heuristics == "acl" else ()),
+            *(acl.refusals(entry.algorithm.name, p, threads) if acl.applies(p, attr) else ()),
         )
         waived = [r for r in reasons if r.kind == "heuristic" and entry.is_named(attr.impl)]
         kept = tuple(reason for reason in reasons if reason not in waived)

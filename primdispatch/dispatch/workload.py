@@ -8,12 +8,15 @@ import numpy as np
 
 from primdispatch.arrays import buffers
 from primdispatch.arrays.blocked import Blocked, BlockedData, Data, data_view, logical_view
-from primdispatch.arrays.executor import weights_shape
+from primdispatch.arrays.folding import Folding
 from primdispatch.core.problem import Layout, Problem
+from primdispatch.core.types import BYTE_RANGES
 from primdispatch.desc.attr import Attr
-from primdispatch.desc.conv import ConvDesc
+from primdispatch.desc.conv import FORWARD
 from primdispatch.desc.dtypes import FLOATS, NUMPY_DTYPES, Array
+from primdispatch.desc.matmul import MatmulDesc
 from primdispatch.desc.memory import MemoryDesc, format_of
+from primdispatch.desc.operation import Desc, data_of
 from primdispatch.desc.post_ops import Binary, broadcast_shape
 from primdispatch.desc.tags import Format, parse_tag
 from primdispatch.dispatch import walk
@@ -23,42 +26,53 @@ from primdispatch.dispatch.timing import Contender
 _CHUNK = 1 << 16
 
 
-def memory_needed(
-    desc: ConvDesc, attr: Attr, p: Problem, candidates: Sequence[walk.Candidate]
-) -> int:
+def memory_needed(desc: Desc, attr: Attr, p: Problem, candidates: Sequence[walk.Candidate]) -> int:
     """For the data, and for the packed weights of all these candidates at once."""
-    tensors = (*_data_descs(desc, p), _weights_desc(desc), *_operand_descs(desc, attr, p))
+    tensors = (*_data_descs(desc, p), _plain(desc.weights), *_operand_descs(desc, attr, p))
     packings = [candidate.conf.packing for candidate in candidates if candidate.conf]
     packed = sum(packing.size * NUMPY_DTYPES[packing.dtype].itemsize for packing in packings)
     return sum(tensor.nbytes for tensor in tensors) + packed + DEFAULT_MAX_SCRATCH
 
 
 class Workload:
-    """The same values on every run. Data and operands are indexed (n, d, h, w, c)."""
+    """The same values on every run. Data and operands are indexed (n, d, h, w, c).
 
-    def __init__(self, desc: ConvDesc, attr: Attr, p: Problem) -> None:
+    `src` and `dst` are the computation's (`data_of`), and a matmul's are folded. The gradient of
+    the weights reads both, and each run leaves its result in `gradient`.
+    """
+
+    def __init__(self, desc: Desc, attr: Attr, p: Problem) -> None:
         self._attr, self._problem = attr, p
         self._random = np.random.default_rng(0)
         src, dst = _data_descs(desc, p)
-        self._weights_desc = _weights_desc(desc)
+        self._weights_desc = _plain(desc.weights)
         # Sums come out near 1, where activations bend and no float type overflows.
         self._stored_weights = self._stored(self._weights_desc, 3 / math.sqrt(p.ic * p.taps))
-        self.src = _data(src, self._stored(src, strided=bool(p.src.layout and not p.src.dense_as)))
         self.stored_dst = self._stored(dst)
-        self.dst = _data(dst, self.stored_dst)
+        self.gradient: Array | None = None
+        self.src: Data
+        self.dst: Data
+        as_operand: Callable[[Array], Array]
+        if isinstance(desc, MatmulDesc):
+            folding = Folding.of(dst.dims, desc.weights.dims)
+            self.src, as_operand = folding.src(_logical(src, self._stored(src))), folding.operand
+            self.dst = self.stored_dst = folding.dst(_logical(dst, self.stored_dst))
+        else:
+            is_strided = bool(p.src.layout and not p.src.dense_as)
+            self.src, as_operand = _data(src, self._stored(src, strided=is_strided)), data_view
+            self.dst = _data(dst, self.stored_dst)
         self.bias = None
-        if desc.bias:
-            values = self._stored(MemoryDesc(desc.bias.dims, desc.bias.dtype, "x"))
-            self.bias = values.astype(p.arithmetic.dtype)
-        self.operands = [self._operand(operand) for operand in _operand_descs(desc, attr, p)]
+        if desc.bias and p.prop_kind in FORWARD:
+            values = self._stored(MemoryDesc(desc.bias.dims, desc.bias.dtype, "abx"))
+            self.bias = values if values.ndim == 1 else as_operand(values)
+        self.operands = [  # away from zero, since one may be a divisor
+            as_operand(_logical(operand, self._stored(operand, gap=0.5)))
+            for operand in _operand_descs(desc, attr, p)
+        ]
 
     def weights(self) -> Array:
-        """As (g, oc, ic, kd, kh, kw)."""
-        desc, stored = self._weights_desc, self._stored_weights
-        layout = _format(desc)
-        if layout.blocks:
-            return Blocked(stored, layout, desc.dims).read().reshape(weights_shape(self._problem))
-        return logical_view(stored, layout).reshape(weights_shape(self._problem))
+        """In the descriptor's logical order, with their zero points still in."""
+        return _logical(self._weights_desc, self._stored_weights)
 
     def contender(self, candidate: walk.Candidate) -> Contender:
         """Compile the candidate, and pack its weights unless each call has to."""
@@ -69,28 +83,32 @@ class Workload:
     def _call(self, candidate: walk.Candidate) -> Callable[[], None]:
         execution = walk.execution_of(candidate, self._problem, self._attr)
         src, bias, dst, operands = self.src, self.bias, self.dst, self.operands
+        if self._problem.reads_only:
+            return lambda: setattr(self, "gradient", execution.weights_gradient(src, dst))
         if self._problem.packs_each_call:
             return lambda: execution.run_unpacked(src, self.weights(), bias, dst, operands)
         packed = execution.pack(self.weights())
-        shortcut = execution.shortcut(packed, bias, lambda data: data)
-        if not shortcut or isinstance(src, BlockedData) or isinstance(dst, BlockedData):
+        shortcut = execution.shortcut(packed, bias, np.asarray, np.asarray)
+        if not shortcut or operands or isinstance(src, BlockedData) or isinstance(dst, BlockedData):
             return lambda: execution.run(src, packed, bias, dst, operands)
         return functools.partial(shortcut, src, dst)
-
-    def _operand(self, desc: MemoryDesc) -> Array:
-        """Away from zero, since it may be a divisor."""
-        stored = self._stored(desc, 1.0, gap=0.5 if desc.dtype in FLOATS else 1.0)
-        return data_view(logical_view(stored, _format(desc)))
 
     def _stored(
         self, desc: MemoryDesc, scale: float = 1.0, gap: float = 0.0, strided: bool = False
     ) -> Array:
         *outer, inner = _format(desc).stored_shape(desc.dims)
         array = buffers.aligned_empty((*outer, inner + strided), NUMPY_DTYPES[desc.dtype])
-        flat, lowest = array.reshape(-1), 0 if array.dtype.kind == "u" else -scale
+        flat = array.reshape(-1)
         for start in range(0, flat.size, _CHUNK):
-            values = self._random.uniform(lowest, scale, min(_CHUNK, flat.size - start))
-            flat[start : start + _CHUNK] = values + np.copysign(gap, values) if gap else values
+            count = min(_CHUNK, flat.size - start)
+            if desc.dtype in FLOATS:
+                values = self._random.uniform(-scale, scale, count)
+                flat[start : start + _CHUNK] = values + np.copysign(gap, values) if gap else values
+            else:
+                low, high = BYTE_RANGES.get(desc.dtype, (-1000, 1000))
+                flat[start : start + _CHUNK] = self._random.integers(low, high + 1, count) | bool(
+                    gap
+                )
         return array[..., :inner]
 
 
@@ -98,24 +116,22 @@ def _format(desc: MemoryDesc) -> Format:
     return format_of(desc) or parse_tag("abx", len(desc.dims))
 
 
-def _data_descs(desc: ConvDesc, p: Problem) -> tuple[MemoryDesc, MemoryDesc]:
-    return (
-        MemoryDesc(desc.src.dims, desc.src.dtype, p.src.tag),
-        MemoryDesc(desc.dst.dims, desc.dst.dtype, p.dst.tag),
-    )
+def _data_descs(desc: Desc, p: Problem) -> tuple[MemoryDesc, MemoryDesc]:
+    src, dst = data_of(desc)
+    return MemoryDesc(src.dims, src.dtype, p.src.tag), MemoryDesc(dst.dims, dst.dtype, p.dst.tag)
 
 
-def _weights_desc(desc: ConvDesc) -> MemoryDesc:
-    weights = desc.weights
-    return weights if format_of(weights) else MemoryDesc(weights.dims, weights.dtype, "abx")
+def _plain(desc: MemoryDesc) -> MemoryDesc:
+    return desc if format_of(desc) else MemoryDesc(desc.dims, desc.dtype, "abx")
 
 
-def _operand_descs(desc: ConvDesc, attr: Attr, p: Problem) -> list[MemoryDesc]:
-    dims, tag = desc.dst.dims, "abx" if p.dst.layout is Layout.CHANNELS_FIRST else "axb"
+def _operand_descs(desc: Desc, attr: Attr, p: Problem) -> list[MemoryDesc]:
+    dims = data_of(desc)[1].dims
+    tag = "abx" if p.dst.layout is Layout.CHANNELS_FIRST or p.kind == "matmul" else "axb"
     return [
         MemoryDesc(
             dims if op.shape is None else broadcast_shape("post_ops", op.shape, dims),
-            op.dtype or p.arithmetic.name,
+            op.dtype or p.step_dtype,
             tag,
         )
         for op in attr.post_ops
@@ -123,8 +139,17 @@ def _operand_descs(desc: ConvDesc, attr: Attr, p: Problem) -> list[MemoryDesc]:
     ]
 
 
+def _logical(desc: MemoryDesc, stored: Array) -> Array:
+    layout = _format(desc)
+    return (
+        Blocked(stored, layout, desc.dims).read() if layout.blocks else logical_view(stored, layout)
+    )
+
+
 def _data(desc: MemoryDesc, stored: Array) -> Data:
     layout = _format(desc)
-    if layout.blocks:
-        return BlockedData(stored, layout, desc.dims)
-    return data_view(logical_view(stored, layout))
+    return (
+        BlockedData(stored, layout, desc.dims)
+        if layout.blocks
+        else data_view(_logical(desc, stored))
+    )

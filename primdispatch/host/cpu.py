@@ -1,6 +1,8 @@
 """The processor's name and caches, and how many of its cores this process may use."""
 
+import contextlib
 import functools
+import itertools
 import math
 import os
 import platform
@@ -10,7 +12,7 @@ from pathlib import Path
 _CGROUP_ROOT = Path("/sys/fs/cgroup")
 _OWN_CGROUP = Path("/proc/self/cgroup")
 _CACHES = Path("/sys/devices/system/cpu/cpu0/cache")
-_TYPICAL_CACHE_BYTES = {2: 512 << 10}
+_TYPICAL_L2_BYTES = 512 << 10
 
 
 def _read(path: Path) -> str:
@@ -22,19 +24,30 @@ def _read(path: Path) -> str:
 
 
 @functools.cache
+def _cpu_fields() -> dict[str, str]:
+    """What Linux says of the first core. Reading of them all takes long on a large machine."""
+    with contextlib.suppress(OSError), open("/proc/cpuinfo") as lines:
+        fields = (line.partition(":") for line in itertools.takewhile(str.strip, lines))
+        return {name.strip(): value.strip() for name, _, value in fields}
+    return {}
+
+
 def cpu_name() -> str:
-    named = re.search(r"^model name\s*:\s*(.+)$", _read(Path("/proc/cpuinfo")), re.MULTILINE)
-    return named[1] if named else platform.processor() or platform.machine()
+    return _cpu_fields().get("model name") or platform.processor() or platform.machine()
+
+
+def cpu_flags() -> list[str]:
+    return _cpu_fields().get("flags", "").split()
 
 
 @functools.cache
-def cache_bytes(level: int) -> int:
-    """The data cache of that level, or a typical size where the system does not tell."""
+def l2_bytes() -> int:
+    """Or a typical size, where the system does not tell."""
     for index in sorted(_CACHES.glob("index*")):
         size = re.fullmatch(r"([1-9][0-9]*)K", _read(index / "size"))
-        if size and _read(index / "level") == str(level) and _read(index / "type") != "Instruction":
+        if size and _read(index / "level") == "2" and _read(index / "type") != "Instruction":
             return int(size[1]) << 10
-    return _TYPICAL_CACHE_BYTES[level]
+    return _TYPICAL_L2_BYTES
 
 
 @functools.cache

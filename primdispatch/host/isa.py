@@ -6,6 +6,8 @@ import importlib.util
 
 import attrs
 
+from primdispatch.host.cpu import cpu_flags
+
 
 @attrs.frozen(repr=False, cache_hash=True)
 class Isa:
@@ -21,13 +23,18 @@ class Isa:
     # and a broadcast must fit the registers, and each row needs a general register too.
     gemm_tiles: tuple[tuple[int, int], ...]
     peak_flops: float  # f32, one core: typical, since estimates only compare with each other
+    narrowest_mask: int  # bytes of the smallest element that masked loads and stores take
+    pair_product: str | None  # LLVM's intrinsic that multiplies s16 and adds neighbours
+    # The CPU flag and the LLVM feature of VNNI, which sums four u8 x s8 products in each lane.
+    vnni: tuple[str, str] | None
+    has_vnni: bool = False  # on this CPU
 
     def __repr__(self) -> str:
         return self.name
 
 
 # Widest first, which is the order of dispatch.
-ISAS = (
+_TABLE = (
     Isa(
         name="avx512",
         lanes=16,
@@ -39,6 +46,9 @@ ISAS = (
         spins=2000,
         gemm_tiles=((6, 4), (7, 3), (7, 2), (8, 1)),
         peak_flops=140e9,
+        narrowest_mask=1,
+        pair_product="x86.avx512.pmaddw.d.512",
+        vnni=("avx512_vnni", "+avx512vnni"),
     ),
     Isa(
         name="avx2",
@@ -51,6 +61,9 @@ ISAS = (
         spins=3000,
         gemm_tiles=((6, 2), (4, 3), (8, 1)),
         peak_flops=80e9,
+        narrowest_mask=4,
+        pair_product="x86.avx2.pmadd.wd",
+        vnni=("avx_vnni", "+avxvnni"),
     ),
     Isa(
         name="neon",
@@ -63,8 +76,21 @@ ISAS = (
         spins=8000,
         gemm_tiles=((5, 4), (8, 2), (8, 1)),
         peak_flops=40e9,
+        narrowest_mask=4,
+        pair_product=None,
+        vnni=None,
     ),
 )
+
+
+def _on_this_cpu(isa: Isa) -> Isa:
+    if isa.vnni is None or isa.vnni[0] not in cpu_flags():
+        return isa
+    features = ",".join(filter(None, (isa.llvm_features, isa.vnni[1])))
+    return attrs.evolve(isa, has_vnni=True, llvm_features=features)
+
+
+ISAS = tuple(map(_on_this_cpu, _TABLE))
 
 
 @functools.cache

@@ -1,16 +1,24 @@
-"""The ordered list: specialists first, the reference last."""
+"""The ordered lists: specialists first, the reference last."""
 
+from primdispatch.core.implementation import Algorithm
+from primdispatch.core.problem import Problem
 from primdispatch.impls import (
+    col2im_gemm,
     depthwise,
     fft,
+    gemv,
     grouped,
     im2col_gemm,
     indirect_gemm,
+    matmul_gemm,
     planar,
     pointwise,
     reference,
+    subpixel,
+    weights_gradient,
     winograd,
 )
+from primdispatch.impls.phased import phased
 
 CONVOLUTION = (
     planar.ALGORITHM,
@@ -23,3 +31,33 @@ CONVOLUTION = (
     im2col_gemm.ALGORITHM,
     reference.ALGORITHM,
 )
+DECONVOLUTION = (
+    phased(planar.ALGORITHM),
+    phased(depthwise.ALGORITHM),
+    phased(grouped.ALGORITHM),
+    phased(winograd.ALGORITHM),
+    phased(fft.ALGORITHM),
+    subpixel.ALGORITHM,
+    col2im_gemm.ALGORITHM,
+    reference.ALGORITHM,
+)
+MATMUL = (
+    gemv.ALGORITHM,
+    matmul_gemm.ALGORITHM,
+    reference.ALGORITHM,
+)
+WEIGHTS_GRADIENT = (
+    weights_gradient.DEPTHWISE,
+    weights_gradient.GEMM,
+    reference.ALGORITHM,
+)
+
+
+def algorithms_for(p: Problem) -> tuple[Algorithm, ...]:
+    """The gradient of the data is a deconvolution or a convolution, and takes that list."""
+    return {
+        "convolution": CONVOLUTION,
+        "deconvolution": DECONVOLUTION,
+        "matmul": MATMUL,
+        "weights_gradient": WEIGHTS_GRADIENT,
+    }[p.kind]

@@ -16,7 +16,7 @@ from primdispatch.core.cost import Work
 from primdispatch.core.implementation import GENERATED, Algorithm, Call, Conf, Target
 from primdispatch.core.problem import Extent, Layout, Problem
 from primdispatch.core.reason import Reason, Refusal, unsupported
-from primdispatch.core.types import running_sum_refusals
+from primdispatch.core.types import float_lane_refusals, running_sum_refusals
 from primdispatch.desc.dtypes import Array
 from primdispatch.kernels.channelwise import channelwise_conf
 
@@ -68,14 +68,17 @@ def _numpy_conf(p: Problem, target: Target) -> Conf:
     )
 
 
-def _refusals(p: Problem) -> Iterator[Reason]:
+def _refusals(p: Problem, target: Target) -> Iterator[Reason]:
     if p.ic != 1:
         yield unsupported("ic_per_group", p.ic, 1, message=f"a group has {p.ic} inputs, want 1")
-    yield from running_sum_refusals(p.taps, p.arithmetic)
+    if not p.is_integer:
+        yield from running_sum_refusals(p.taps, p.arithmetic)
+    elif target.isa:
+        yield from float_lane_refusals(p.sum_bound)
 
 
 def init_conf(p: Problem, target: Target) -> Conf | Refusal:
-    if reasons := tuple(_refusals(p)):
+    if reasons := tuple(_refusals(p, target)):
         return reasons
     return channelwise_conf(p, target, target.isa) if target.isa else _numpy_conf(p, target)
 

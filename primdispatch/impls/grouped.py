@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from primdispatch.core.implementation import GENERATED, Algorithm, Conf, Target
 from primdispatch.core.problem import Problem
 from primdispatch.core.reason import Reason, Refusal, unsupported
-from primdispatch.core.types import running_sum_refusals
+from primdispatch.core.types import float_lane_refusals, running_sum_refusals
 from primdispatch.host.isa import Isa
 from primdispatch.kernels.channelwise import channelwise_conf
 
@@ -24,6 +24,8 @@ def _refusals(p: Problem, isa: Isa) -> Iterator[Reason]:
     if not 2 <= p.ic <= most:
         message = f"a group has {p.ic} input{'s' * (p.ic > 1)}, want 2 to {most}"
         yield unsupported("ic_per_group", p.ic, (2, most), message=message)
+    if p.is_integer:
+        yield from float_lane_refusals(p.sum_bound)
     yield from running_sum_refusals(p.ic * p.taps, p.arithmetic)
 
 

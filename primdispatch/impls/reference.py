@@ -7,45 +7,58 @@ import numpy as np
 
 from primdispatch.arrays import epilogue
 from primdispatch.arrays.blas import small_product_limit
-from primdispatch.arrays.direct import direct_sums
-from primdispatch.arrays.executor import packing_work, permuted, weights_shape
+from primdispatch.arrays.direct import direct_gradient, direct_sums, loops_over_taps
+from primdispatch.arrays.executor import packing_work, permuted
 from primdispatch.core.cost import Work
 from primdispatch.core.implementation import Algorithm, Conf, Runner, Target
 from primdispatch.core.problem import Extent, Problem
 from primdispatch.desc.dtypes import Array
 
 
-def _convolve(
+def _compute(
     p: Problem, src: Array, weights: Array, bias: Array | None, dst: Array, *operands: Array
 ) -> None:
+    weights = weights.reshape(p.weights_shape)
+    if p.reads_only:
+        direct_gradient(p, src, dst, weights)
+        return
+    if p.has_src_zero_point:
+        src = src - operands[-1]
     sums = np.empty(dst.shape, np.float64)
-    direct_sums(p, src, weights.reshape(weights_shape(p)), sums)
+    if p.kind == "matmul":
+        matrices = weights[..., 0, 0, 0]
+        np.einsum("ndhwi,noi->ndhwo", src, matrices, out=sums, dtype=np.float64, casting="unsafe")
+    else:
+        direct_sums(p, src, weights, sums)
     epilogue.finish(p, sums, bias, dst, *operands)
 
 
 @attrs.frozen
 class _Executor:
     def scratch_bytes(self, p: Problem, extent: Extent, threads: int) -> int:
-        per_pixel = p.in_channels + (2 + epilogue.TEMPORARIES * bool(p.steps)) * p.out_channels
-        one_tap = p.out_channels * p.ic if p.taps <= math.prod(extent) else 0
-        return 8 * (math.prod(extent) * per_pixel + one_tap)
+        per_pixel = 8 * (p.in_channels + 2 * p.out_channels) + epilogue.temporary_bytes(p, 8)
+        shifted = p.has_src_zero_point * 4 * math.prod(p.window_extent(extent)) * p.in_channels
+        one_tap = p.out_channels * p.ic if p.taps <= math.prod(extent) and p.kind != "matmul" else 0
+        return math.prod(extent) * per_pixel + shifted + 8 * one_tap
 
     def build(self, p: Problem, threads: int) -> Runner:
         return lambda src, weights, bias, dst, operands, _: [
-            (_convolve, p, src, weights, bias, dst, *operands)
+            (_compute, p, src, weights, bias, dst, *operands)
         ]
 
 
 def init_conf(p: Problem, target: Target) -> Conf:
     per_tap = p.pixels * (p.in_channels + p.out_channels) + p.out_channels * p.ic
     packing = permuted(p, "goidhw")
+    if p.reads_only:
+        packing = attrs.evolve(packing, dtype="f64")
     return Conf(
         summary="the definition, summed in float64",
         executor=_Executor(),
         packing=packing,
         packing_work=packing_work(p, packing),
         work=Work(
-            flops=p.flops * (4 if p.taps <= p.pixels else 200),
+            flops=p.flops * (4 if loops_over_taps(p) and p.kind != "matmul" else 200),
             numpy_bytes=8 * (5 * p.taps * per_tap + epilogue.passes(p) * p.dst_elements),
             calls=40 + 20 * min(p.taps, p.pixels) + 3 * len(p.steps),
         ),

@@ -1,17 +1,17 @@
 """The vector builder: `with` emits a loop or a branch, and Python's `for` unrolls one.
 
-Every kernel is one function, `task(args, index, scratch)`. Only this module and `values` know LLVM.
+Every kernel is one function, `task(args, index, scratch)`. Only this package knows LLVM.
 """
 
 import contextlib
 from collections.abc import Iterator
-from typing import Generic, TypeVar
+from typing import Generic
 
 from primdispatch.arrays.buffers import DATA_POINTER_OFFSET
 from primdispatch.host.isa import Isa
-from primdispatch.jit.values import Code, Flag, Index, Int, Mask, Ptr, Value, Vec, Words, ref_of
-
-V = TypeVar("V", bound=Value)
+from primdispatch.jit.storage import STORAGE, as_floats
+from primdispatch.jit.values import Code, Flag, Index, Int, Ptr, V, Words, ref_of
+from primdispatch.jit.vectors import IntVec, Mask, Vec, Vector
 
 ENTRY = "task"
 # `args` holds 64-bit words: the pool's own, the address of the named integers, then NumPy arrays.
@@ -41,10 +41,10 @@ class Builder:
     def __init__(self, isa: Isa) -> None:
         self.isa, self.lanes = isa, isa.lanes
         self.code = Code(isa.lanes)
-        self.args = Words(self.code, "%args")
+        self.args = Ptr(self.code, "%args").words()
         self.index = Int(self.code, "%index")
         self.scratch = Ptr(self.code, "%scratch")
-        self.zero = Vec(self.code, "zeroinitializer")
+        self.zero = Vec(self.code, "zeroinitializer", "float")
         self.named: dict[str, Int] = {}
         self._exits: list[str] = []
 
@@ -78,12 +78,12 @@ class Builder:
     def float_arg(self, name: str) -> Vec:
         """A named argument that holds the bits of an f32, in every lane."""
         bits = self.code.assign(f"trunc {self.arg(name)} to i32")
-        return self._splat(self.code.assign(f"bitcast i32 {bits} to float"))
+        return self.zero.splat(self.code.assign(f"bitcast i32 {bits} to float"))
 
-    def array(self, position: int) -> Ptr:
+    def array(self, position: int, dtype: str = "f32") -> Ptr:
         """The data of one of the call's arrays."""
         with self._at_entry():
-            return self.data_of(self.args + (FIRST_ARRAY_WORD + position))
+            return self.data_of(self.args + (FIRST_ARRAY_WORD + position)).typed(dtype)
 
     def data_of(self, word: Words) -> Ptr:
         return self.load_pointer(self.load_pointer(word).words() + DATA_POINTER_OFFSET // 8)
@@ -158,27 +158,59 @@ class Builder:
         """Any count will do, also one below 0 or above the width."""
         return self._lane_test("slt", count)
 
+    def some_lanes(self, pointer: Ptr, count: Int) -> Iterator[Mask | None]:
+        """Yields `first_lanes`. Where such a mask is slow, a whole vector first gets a branch."""
+        is_slow = pointer.itemsize < self.isa.narrowest_mask
+        for whole in self.either(count >= self.lanes) if is_slow else (False,):
+            yield None if whole else self.first_lanes(count)
+
     def lanes_from(self, first: Index) -> Mask:
         return self._lane_test("sge", first)
 
     def load(self, pointer: Ptr, lanes: Lanes = None) -> Vec:
-        """Other lanes are zero, and their memory is not touched."""
-        mask, vector = self._mask(lanes), self.zero.type
-        if mask is None:
-            return self.zero.like(f"load {vector}, {pointer}, align 1")
-        arguments = (str(pointer), "i32 1", str(mask), str(self.zero))
-        name = f"masked.load.v{self.lanes}f32.p0"
-        return self.zero.named(self.code.intrinsic(vector, name, *arguments))
+        """As f32, from any type. Other lanes are zero, and their memory is not touched."""
+        return as_floats(STORAGE[pointer.dtype].widen(self.load_raw(pointer, lanes)))
 
-    def store(self, pointer: Ptr, value: Vec, lanes: Lanes = None) -> None:
-        if (mask := self._mask(lanes)) is None:
-            self.code.body.append(f"store {value}, {pointer}, align 1")
-        else:
-            name = f"masked.store.v{self.lanes}f32.p0"
-            self.code.intrinsic("void", name, str(value), str(pointer), "i32 1", str(mask))
+    def store(self, pointer: Ptr, value: Vec | IntVec, lanes: Lanes = None) -> None:
+        """Converts to the stored type."""
+        self.store_raw(pointer, STORAGE[pointer.dtype].narrow(value), lanes)
 
     def broadcast(self, pointer: Ptr) -> Vec:
-        return self._splat(self.code.assign(f"load float, {pointer}, align 1"))
+        scalar = self.code.assign(f"load {pointer.element}, {pointer}, align 1")
+        raw = Vector(self.code, "", pointer.element).splat(scalar)
+        return as_floats(STORAGE[pointer.dtype].widen(raw))
+
+    def load_raw(self, pointer: Ptr, lanes: Lanes = None, count: int | None = None) -> Vector:
+        """A vector of the stored bits. It may have another length than the ISA's."""
+        zero = Vector(self.code, "zeroinitializer", pointer.element, count)
+        if self._is_short(pointer, lanes, zero):
+            assert isinstance(lanes, int)
+            first = self.load_raw(pointer, count=lanes)
+            picks = [min(lane, lanes) for lane in range(zero.count)]
+            return first.picked(picks, first.named("zeroinitializer"))
+        if (mask := _mask(lanes, zero)) is None:
+            return zero.like(f"load {zero.type}, {pointer}, align 1")
+        name, arguments = f"masked.load.{_suffix(zero)}", (str(pointer), "i32 1", mask, str(zero))
+        return zero.named(self.code.intrinsic(zero.type, name, *arguments))
+
+    def store_raw(self, pointer: Ptr, value: Vector, lanes: Lanes = None) -> None:
+        if self._is_short(pointer, lanes, value):
+            assert isinstance(lanes, int)
+            value = value.picked(range(lanes))
+        if (mask := _mask(lanes, value)) is None:
+            self.code.body.append(f"store {value}, {pointer}, align 1")
+        else:
+            if self.isa.narrowest_mask <= pointer.itemsize < 4:
+                # LLVM 22 fuses a truncation into this store, and if the mask turns out to have
+                # one lane, writes that lane at its full width. So the truncation is hidden.
+                value = value.like(f'call {value.type} asm "", "=v,0"({value})')
+            name = f"masked.store.{_suffix(value)}"
+            self.code.intrinsic("void", name, str(value), str(pointer), "i32 1", mask)
+
+    def accumulate(self, pointer: Ptr, value: Vec, lanes: Lanes = None) -> None:
+        """Add to f32 or f64 values in memory."""
+        term = value.cast("fpext", "double") if pointer.dtype == "f64" else value
+        self.store_raw(pointer, self.load_raw(pointer, lanes).apply("fadd", term), lanes)
 
     def prefetch(self, pointer: Ptr, level: int = 1, write: bool = False) -> None:
         """Ask for a line in the cache of that level. Any address is harmless."""
@@ -226,21 +258,26 @@ class Builder:
         yield
         self.code.body = body
 
-    def _splat(self, scalar: str, element: str = "float") -> Vec:
-        vector = f"<{self.lanes} x {element}>"
-        first = self.code.assign(f"insertelement {vector} poison, {element} {scalar}, i32 0")
-        picks = f"<{self.lanes} x i32> zeroinitializer"
-        return self.zero.like(f"shufflevector {vector} {first}, {vector} poison, {picks}")
-
     def _lane_test(self, predicate: str, bound: Index) -> Mask:
         clamped = self.integer(bound).at_least(0).at_most(self.lanes)
-        bounds = self._splat(self.code.assign(f"trunc {clamped} to i32"), "i32")
+        bounds = IntVec.of(self.zero).splat(self.code.assign(f"trunc {clamped} to i32"))
         lanes = ", ".join(f"i32 {lane}" for lane in range(self.lanes))
         test = f"icmp {predicate} <{self.lanes} x i32> <{lanes}>, {bounds.ref}"
         return Mask(self.code, self.code.assign(test))
 
-    def _mask(self, lanes: Lanes) -> Mask | None:
-        if not isinstance(lanes, int):
-            return lanes
-        bits = ", ".join(f"i1 {lane < lanes:d}" for lane in range(self.lanes))
-        return None if lanes >= self.lanes else Mask(self.code, f"<{bits}>")
+    def _is_short(self, pointer: Ptr, lanes: Lanes, vector: Vector) -> bool:
+        """Whether a shorter vector should stand in for a mask that would go lane by lane."""
+        is_partial = isinstance(lanes, int) and lanes < vector.count
+        return is_partial and pointer.itemsize < self.isa.narrowest_mask
+
+
+def _mask(lanes: Lanes, vector: Vector) -> str | None:
+    if not isinstance(lanes, int):
+        return None if lanes is None else str(lanes)
+    bits = ", ".join(f"i1 {lane < lanes:d}" for lane in range(vector.count))
+    return None if lanes >= vector.count else f"<{vector.count} x i1> <{bits}>"
+
+
+def _suffix(vector: Vector) -> str:
+    element = {"float": "f32", "double": "f64"}.get(vector.element, vector.element)
+    return f"v{vector.count}{element}.p0"

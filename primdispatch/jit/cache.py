@@ -58,7 +58,8 @@ def generate(spec: Spec) -> Builder:
 def _load(spec: Spec) -> Kernel:
     from primdispatch.jit import llvm
 
-    key = f"{_FORMAT} {_generators()} {llvm.VERSION} {type(spec).__module__} {spec!r}"
+    key = f"{_FORMAT} {_generators()} {llvm.VERSION} {spec.isa.llvm_features} "
+    key += f"{type(spec).__module__} {spec!r}"
     record = KERNELS.get(key)
     if record is None:
         k = generate(spec)

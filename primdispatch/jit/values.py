@@ -1,12 +1,8 @@
-"""The values of generated code. Their operators emit LLVM instructions."""
+"""The scalars and pointers of generated code. Their operators emit LLVM instructions."""
 
 from __future__ import annotations
 
-import struct
-from collections.abc import Sequence
-from typing import Self
-
-import numpy as np
+from typing import Self, TypeVar
 
 
 class Code:
@@ -61,6 +57,9 @@ class Value:
 
     def named(self, ref: str) -> Self:
         return type(self)(self.code, ref)
+
+
+V = TypeVar("V", bound=Value)
 
 
 class Flag(Value):
@@ -150,124 +149,55 @@ def ref_of(index: Index) -> str:
     return index.ref if isinstance(index, Int) else f"{index:d}"
 
 
-class Ptr(Value):
-    """Points at f32 values. Adding moves by elements."""
+# The LLVM type and the bytes of each stored type. Halves move as integers: LLVM has no masked
+# loads of its own half types on every CPU.
+ELEMENTS = {
+    "f64": ("double", 8),
+    "f32": ("float", 4),
+    "f16": ("i16", 2),
+    "bf16": ("i16", 2),
+    "s64": ("i64", 8),
+    "s32": ("i32", 4),
+    "s16": ("i16", 2),
+    "s8": ("i8", 1),
+    "u8": ("i8", 1),
+}
 
+
+class Ptr(Value):
+    """Points at values of one stored type. Adding moves by elements."""
+
+    __slots__ = ("dtype",)
     type = "ptr"
-    element = "float"
+
+    def __init__(self, code: Code, ref: str, dtype: str = "f32") -> None:
+        self.code, self.ref, self.dtype = code, ref, dtype
+
+    @property
+    def element(self) -> str:
+        return ELEMENTS[self.dtype][0]
+
+    @property
+    def itemsize(self) -> int:
+        return ELEMENTS[self.dtype][1]
+
+    def named(self, ref: str) -> Self:
+        return type(self)(self.code, ref, self.dtype)
 
     def __add__(self, offset: Index) -> Self:
         if isinstance(offset, int) and offset == 0:
             return self
         return self.like(f"getelementptr {self.element}, {self}, i64 {ref_of(offset)}")
 
+    def typed(self, dtype: str) -> Ptr:
+        return Ptr(self.code, self.ref, dtype)
+
     def words(self) -> Words:
-        return Words(self.code, self.ref)
+        return Words(self.code, self.ref, "s64")
 
 
 class Words(Ptr):
     """Points at 64-bit integers and pointers."""
 
-    element = "i64"
-
     def floats(self) -> Ptr:
-        return Ptr(self.code, self.ref)
-
-
-class Mask(Value):
-    """One bit for each lane."""
-
-    @property
-    def type(self) -> str:
-        return f"<{self.code.lanes} x i1>"
-
-    def __and__(self, other: Mask) -> Mask:
-        return self.like(f"and {self}, {other.ref}")
-
-    def any(self) -> Flag:
-        name = f"vector.reduce.or.v{self.code.lanes}i1"
-        return Flag(self.code, self.code.intrinsic("i1", name, str(self)))
-
-
-def float_ref(value: float) -> str:
-    """LLVM spells an f32 as the bits of the equal f64."""
-    return "0x" + struct.pack(">d", float(np.float32(value))).hex()
-
-
-class Vec(Value):
-    """A vector of f32. No operation is reordered or fused unless the generator asks for it."""
-
-    @property
-    def type(self) -> str:
-        return f"<{self.code.lanes} x float>"
-
-    def lift(self, other: Vec | float) -> Vec:
-        if isinstance(other, Vec):
-            return other
-        return self.named(f"<{', '.join([f'float {float_ref(other)}'] * self.code.lanes)}>")
-
-    def _binary(self, operation: str, other: Vec | float) -> Vec:
-        return self.like(f"{operation} {self}, {self.lift(other).ref}")
-
-    def compare(self, predicate: str, other: Vec | float) -> Mask:
-        return Mask(self.code, self.code.assign(f"fcmp {predicate} {self}, {self.lift(other).ref}"))
-
-    def __add__(self, other: Vec | float) -> Vec:
-        return self._binary("fadd", other)
-
-    def __mul__(self, other: Vec | float) -> Vec:
-        return self._binary("fmul", other)
-
-    __radd__, __rmul__ = __add__, __mul__
-
-    def __sub__(self, other: Vec | float) -> Vec:
-        return self._binary("fsub", other)
-
-    def __rsub__(self, other: float) -> Vec:
-        return self.lift(other) - self
-
-    def __truediv__(self, other: Vec | float) -> Vec:
-        return self._binary("fdiv", other)
-
-    def __rtruediv__(self, other: float) -> Vec:
-        return self.lift(other) / self
-
-    def __neg__(self) -> Vec:
-        return self.like(f"fneg {self}")
-
-    def __abs__(self) -> Vec:
-        return self.named(self.code.intrinsic(self.type, f"fabs.v{self.code.lanes}f32", str(self)))
-
-    def __lt__(self, other: Vec | float) -> Mask:
-        return self.compare("olt", other)
-
-    def __le__(self, other: Vec | float) -> Mask:
-        return self.compare("ole", other)
-
-    def __gt__(self, other: Vec | float) -> Mask:
-        return self.compare("ogt", other)
-
-    def __ge__(self, other: Vec | float) -> Mask:
-        return self.compare("oge", other)
-
-    def is_nan(self) -> Mask:
-        return self.compare("uno", self)
-
-    def fma(self, factor: Vec | float, addend: Vec | float) -> Vec:
-        """self * factor + addend"""
-        operands = map(str, (self, self.lift(factor), self.lift(addend)))
-        name = f"fmuladd.v{self.code.lanes}f32"
-        return self.named(self.code.intrinsic(self.type, name, *operands))
-
-    def shuffle(self, lanes: Sequence[int], other: Vec | None = None) -> Vec:
-        """Lane i of the result is lane `lanes[i]` of this vector followed by `other`."""
-        picks = ", ".join(f"i32 {lane:d}" for lane in lanes)
-        second = self if other is None else other
-        return self.like(f"shufflevector {self}, {second}, <{len(lanes)} x i32> <{picks}>")
-
-    def low_bits_to_exponent(self) -> Vec:
-        integers = f"<{self.code.lanes} x i32>"
-        bits = self.code.assign(f"bitcast {self} to {integers}")
-        shift = ", ".join(["i32 23"] * self.code.lanes)
-        moved = self.code.assign(f"shl {integers} {bits}, <{shift}>")
-        return self.like(f"bitcast {integers} {moved} to {self.type}")
+        return self.typed("f32")

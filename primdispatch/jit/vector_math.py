@@ -7,7 +7,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from primdispatch.jit.builder import Builder
-from primdispatch.jit.values import Mask, Vec
+from primdispatch.jit.vectors import Mask, Vec
 
 # Adding this leaves the nearest integer, plus the exponent bias, in the low bits.
 _ROUNDER = 1.5 * 2**23 + 127
@@ -58,7 +58,7 @@ class VectorMath:
         n = shifted - _ROUNDER
         rest = n.fma(_LN2_HIGH - math.log(2), n.fma(-_LN2_HIGH, x))
         taylor = _horner(rest, [1 / math.factorial(order) for order in range(1, 8)])
-        return shifted.low_bits_to_exponent(), rest * taylor
+        return (shifted.bits() << 23).as_bits(), rest * taylor
 
 
 def _horner(x: Vec, coefficients: Sequence[float]) -> Vec:

@@ -7,8 +7,10 @@ import attrs
 from primdispatch.core.post_ops import Step, apply_steps
 from primdispatch.core.problem import Problem
 from primdispatch.jit.builder import Builder, Lanes
-from primdispatch.jit.values import Index, Vec
+from primdispatch.jit.storage import as_floats
+from primdispatch.jit.values import Index
 from primdispatch.jit.vector_math import VectorMath
+from primdispatch.jit.vectors import IntVec, Vec
 
 # The arrays of every convolution kernel.
 SRC, DST, WEIGHTS, BIAS, FIRST_OPERAND = range(5)
@@ -18,10 +20,12 @@ SRC, DST, WEIGHTS, BIAS, FIRST_OPERAND = range(5)
 class Epilogue:
     has_bias: bool
     steps: tuple[Step, ...]
+    is_integer: bool  # then the sums are whole numbers, and the bias is s32
+    dtype: str  # of the destination
 
     @classmethod
     def of(cls, p: Problem) -> "Epilogue":
-        return cls(p.has_bias, p.steps)
+        return cls(p.has_bias, p.steps, p.is_integer, p.dst.dtype)
 
     @property
     def is_long(self) -> bool:
@@ -36,33 +40,44 @@ class Epilogue:
     @property
     def operations(self) -> int:
         """Vector instructions for one result."""
-        return 1 + self.has_bias + sum(28 if step.is_long else 2 for step in self.steps)
+        store = {"f32": 1, "f16": 2, "s32": 1}.get(self.dtype, 7)
+        return store + self.has_bias + sum(28 if step.is_long else 2 for step in self.steps)
 
     def store(
-        self, k: Builder, sums: Vec, offset: Index, per_channel: Callable[[int], Vec], lanes: Lanes
+        self,
+        k: Builder,
+        sums: Vec | IntVec,
+        offset: Index,
+        per_channel: Callable[[int], Vec],
+        lanes: Lanes,
     ) -> None:
         """`offset` is in the destination, and so in full operands too.
 
-        `per_channel` reads the lanes' values from the one of `per_channel_arrays` that it is given.
+        `per_channel` reads the lanes' values from the one of `per_channel_arrays` that it is given,
+        as f32 or, for an integer bias, as if they were.
         """
 
         def read(step: Step, index: int) -> Vec:
             position = DST if step.source == "dst" else FIRST_OPERAND + index
             if step.source == "channel":
                 return per_channel(position)
-            array = k.array(position)
+            array = k.array(position, step.dtype or "f32")
             return k.broadcast(array) if step.source == "scalar" else k.load(array + offset, lanes)
 
+        if self.is_integer and isinstance(sums, Vec) and (self.has_bias or not self.steps):
+            sums = sums.to_integers()
         if self.has_bias:
-            sums = sums + per_channel(BIAS)
+            bias = per_channel(BIAS)
+            sums = sums + bias if isinstance(sums, Vec) else sums.saturating_add(bias.bits())
         parameters = (
             (k.float_arg(f"alpha{n}"), k.float_arg(f"beta{n}")) for n in range(len(self.steps))
         )
-        result = apply_steps(VectorMath(k), sums, self.steps, parameters, read)
-        k.store(k.array(DST) + offset, result, lanes)
+        if self.steps:
+            sums = apply_steps(VectorMath(k), as_floats(sums), self.steps, parameters, read)
+        k.store(k.array(DST, self.dtype) + offset, sums, lanes)
 
     def store_channels(
-        self, k: Builder, sums: Vec, pixel: Index, channel: Index, lanes: Lanes
+        self, k: Builder, sums: Vec | IntVec, pixel: Index, channel: Index, lanes: Lanes
     ) -> None:
         """The lanes are consecutive channels of the pixel that starts at offset `pixel`."""
         self.store(k, sums, pixel + channel, lambda at: k.load(k.array(at) + channel, lanes), lanes)

@@ -10,7 +10,8 @@ from primdispatch.core.counting import LINE_FLOATS, round_up
 from primdispatch.core.problem import Problem, Triple
 from primdispatch.jit.builder import Builder, Var
 from primdispatch.jit.values import Flag, Int, Ptr, Words
-from primdispatch.kernels.epilogue import SRC
+from primdispatch.kernels.rows import Block
+from primdispatch.kernels.source import Reader
 from primdispatch.kernels.tasks import positions_from
 
 _SHORT_RUN = 16  # below this many channels, changing pointers costs as much as the products
@@ -29,15 +30,12 @@ class Indirect:
     kernel: Triple
     strides: Triple
     dilation: Triple
+    merged: int = 1  # taps in a run
 
     @classmethod
     def of(cls, p: Problem) -> "Indirect":
-        return cls(p.ic, p.groups, p.kernel, p.strides, p.dilation)
-
-    @property
-    def merged(self) -> int:
-        adjacent = self.groups == 1 and self.dilation[2] == 1
-        return self.kernel[2] if adjacent and self.ic < _SHORT_RUN else 1
+        merges = p.groups == 1 and p.dilation[2] == 1 and p.ic < _SHORT_RUN
+        return cls(p.ic, p.groups, p.kernel, p.strides, p.dilation, p.kernel[2] if merges else 1)
 
     @property
     def taps(self) -> int:
@@ -57,16 +55,18 @@ class Indirect:
         return self.taps * (2 + self.task_floats * (self.merged > 1))
 
     def locate(
-        self, k: Builder, scratch: Ptr, group: Int, first: Int, count: Int, rows: int
+        self, k: Builder, reader: Reader, scratch: Ptr, block: Block
     ) -> Callable[[Int, Int], list[Ptr]]:
-        zeros, table = scratch, (scratch + self.task_floats).words()
-        with k.loop(self.task_floats, step=k.lanes) as at:
-            k.store(zeros + at, k.zero)
-        tiles = (count + (rows - 1)) // rows
-        patch = Var((table + tiles * (rows * self.taps)).floats())
+        count, rows, tiles = block.count, block.rows, block.tiles
+        zeros, table = (
+            reader.padding(scratch, self.task_floats),
+            (scratch + self.task_floats).words(),
+        )
+        source = reader.array + block.group * self.ic
+        patch = Var((table + tiles * (rows * self.taps)).typed(reader.dtype))
 
         sizes = [k.arg(f"out_{axis}") for axis in "whd"]
-        position, advance = positions_from(k, first, sizes)
+        position, advance = positions_from(k, block.first, sizes)
 
         with k.loop(tiles) as tile:
             entries = table + tile * (self.taps * rows)
@@ -78,24 +78,24 @@ class Indirect:
                 in_one_row & (first_cell >= 0) & (first_cell + span <= k.arg("in_w"))
             ):
                 if is_plain:
-                    self._plain_tile(k, position, group, zeros, entries, rows)
+                    self._plain_tile(k, position, source, zeros, entries, rows)
                     position[0].set(x + (rows - 1))
                     advance()
                     continue
                 with k.loop(rows) as row:
-                    self._pixel(k, position, group, zeros, patch, entries + row, rows)
+                    self._pixel(k, reader, position, source, zeros, patch, entries + row, rows)
                     with k.when(tile * rows + row + 1 < count):  # else the last pixel repeats
                         advance()
 
         def rows_of(tile: Int, tap: Int) -> list[Ptr]:
             entries = table + (tile * self.taps + tap) * rows
-            return [k.load_pointer(entries + row) for row in range(rows)]
+            return [k.load_pointer(entries + row).typed(reader.dtype) for row in range(rows)]
 
         return rows_of
 
     @contextlib.contextmanager
     def _kernel_rows(
-        self, k: Builder, position: list[Var[Int]], group: Int
+        self, k: Builder, position: list[Var[Int]], source: Ptr
     ) -> Iterator[tuple[Int, Flag, Ptr, Int]]:
         """A loop that gives each row of a pixel's window: its first tap, whether the source has
         that row, where the row starts, and the window's first cell in it.
@@ -109,7 +109,7 @@ class Indirect:
         with k.loop(self.kernel[0]) as kz, k.loop(self.kernel[1]) as ky:
             z, y = z0 + kz * self.dilation[0], y0 + ky * self.dilation[1]
             first_pixel = ((image * depth + z) * height + y) * width
-            row = k.array(SRC) + (first_pixel * self.groups + group) * self.ic
+            row = source + first_pixel * (self.groups * self.ic)
             tap = (kz * self.kernel[1] + ky) * (self.kernel[2] // self.merged)
             yield tap, z.within(depth) & y.within(height), row, x0
 
@@ -117,7 +117,7 @@ class Indirect:
         self,
         k: Builder,
         position: list[Var[Int]],
-        group: Int,
+        source: Ptr,
         zeros: Ptr,
         entries: Words,
         rows: int,
@@ -125,7 +125,7 @@ class Indirect:
         """Most tiles lie in one row and away from its ends, so their pointers are evenly spaced."""
         channels = self.groups * self.ic
         with (
-            self._kernel_rows(k, position, group) as (tap, has_row, row, x0),
+            self._kernel_rows(k, position, source) as (tap, has_row, row, x0),
             k.loop(self.kernel[2] // self.merged) as kx,
         ):
             pointer = k.select(has_row, row + (x0 + kx * self.dilation[2]) * channels, zeros)
@@ -137,15 +137,16 @@ class Indirect:
     def _pixel(
         self,
         k: Builder,
+        reader: Reader,
         position: list[Var[Int]],
-        group: Int,
+        source: Ptr,
         zeros: Ptr,
         patch: Var[Ptr],
         entries: Words,
         rows: int,
     ) -> None:
         channels, width = self.groups * self.ic, k.arg("in_w")
-        with self._kernel_rows(k, position, group) as (tap, has_row, row, x0):
+        with self._kernel_rows(k, position, source) as (tap, has_row, row, x0):
             if self.merged == 1:
                 with k.loop(self.kernel[2]) as kx:
                     x = x0 + kx * self.dilation[2]
@@ -158,5 +159,6 @@ class Indirect:
                 with k.loop(self.run, step=k.lanes) as at:
                     start = x0 * channels + at
                     inside = k.lanes_from(0 - start) & k.first_lanes(width * channels - start)
-                    k.store(patch.get() + at, k.load(row + start, inside))
+                    values = inside.select(k.load(row + start, inside), reader.zero_point)
+                    k.store(patch.get() + at, values)
                 patch.set(patch.get() + self.task_floats)

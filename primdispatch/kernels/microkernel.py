@@ -4,6 +4,7 @@
 
 A row is `taps` runs of `run` contiguous values, wherever the caller says that they are. The caller
 gives whole tiles, so it repeats a real row where it has too few. The destination is its business.
+Rows that are not yet in the product's form are converted, a run at a time, into a buffer in L1.
 """
 
 from collections.abc import Callable, Sequence
@@ -14,11 +15,15 @@ from primdispatch.core.counting import LINE_FLOATS, ceil_div, even_block, round_
 from primdispatch.core.types import F32
 from primdispatch.host.isa import Isa
 from primdispatch.jit.builder import Builder, Var
-from primdispatch.jit.values import Index, Int, Ptr, Vec
+from primdispatch.jit.values import Index, Int, Ptr
+from primdispatch.jit.vectors import Vec
+from primdispatch.kernels.products import Product
+from primdispatch.kernels.source import Reader
 
 Sums = list[list[Vec]]  # [row][vector]
 
 _PRODUCTS_PER_TURN = 48  # of the unrolled loop; more only takes longer to compile
+_UNROLLED_VECTORS = 3  # a run this short is converted with no loop
 _PREFETCH_FLOATS = 256  # from L2 into L1; worth 6% on Skylake, at any distance from 64 to 512
 _PAIR = 2 * LINE_FLOATS  # every other line will do, and leaves more of a shared core to the sums
 
@@ -39,12 +44,18 @@ class MicroKernel:
     Chunks are summed separately, which also keeps long f32 reductions accurate.
     """
 
+    product: Product
     rows: int
     taps: int
-    run: int
-    chunk: int  # reduction steps, at most
+    values: int  # of a run
+    chunk: int  # words of the reduction, at most
     unroll: int
     prefetches: int  # lines of the next chunk, in each turn
+
+    @property
+    def run(self) -> int:
+        """In words."""
+        return ceil_div(self.values, self.product.terms)
 
     @property
     def taps_per_chunk(self) -> int:
@@ -60,11 +71,12 @@ class MicroKernel:
         return self.taps_per_chunk < self.taps or self.piece < self.run
 
     def time_per_product(self, vectors: int) -> float:
-        """In multiply-adds at the peak rate. Small tiles wait for loads, or for their own sums."""
-        products = self.rows * vectors
-        return (
-            max(products, 8, 1.3 * (self.rows + vectors)) + 0.2 * (self.rows + vectors)
-        ) / products
+        """Of one word, in multiply-adds at the peak rate.
+
+        Small tiles wait for loads, or for their own sums.
+        """
+        products, loads = self.rows * vectors, self.rows + vectors
+        return (max(products * self.product.instructions, 8, 1.3 * loads) + 0.2 * loads) / products
 
     def sweep(
         self,
@@ -76,12 +88,17 @@ class MicroKernel:
         rows_of: Callable[[Int, Int], list[Ptr]],
         finish: Callable[[Int, Sums], None],
         streams: Sequence[Stream] = (),
+        reader: Reader | None = None,
     ) -> None:
         """Call `finish(tile, sums)` for each tile, whose runs start at `rows_of(tile, tap)`.
 
-        `partial` has room for the sums of all tiles.
+        `partial` has room for the sums of all tiles. Without a `reader`, rows are words already.
         """
-        width = vectors * k.lanes
+        if not self.taps:
+            with k.loop(tiles) as tile:
+                finish(tile, [[k.zero] * vectors] * self.rows)
+            return
+        width, as_words = vectors * k.lanes, self._converter(k, reader)
         pace = ((tiles + (width * self.unroll - 1)) // tiles).at_most(self.prefetches * LINE_FLOATS)
         with (
             k.loop(self.taps, step=self.taps_per_chunk) as tap,
@@ -95,50 +112,88 @@ class MicroKernel:
             streams = (Stream(following, pace, self.prefetches), *streams)
 
             with k.loop(tiles) as tile:
-                totals = [[Var(k.zero) for _ in range(vectors)] for _ in range(self.rows)]
+                totals = self.zeros(k, vectors)
                 with k.loop(tap_stop, tap) as t:
-                    rows = [row + start for row in rows_of(tile, t)]
+                    rows = as_words(rows_of(tile, t), start)
                     weights = chunk + (t - tap) * (self.run * width)
-                    self._multiply(k, totals, rows, weights, length, streams)
+                    self.multiply(k, totals, rows, weights, length, streams)
                 if not self.is_chunked:
-                    finish(tile, _values(totals))
+                    finish(tile, values_of(totals))
                     return
                 saved = partial + tile * (self.rows * width)
                 flat = [total for row in totals for total in row]
                 with k.when(tap + start > 0):
                     for n, total in enumerate(flat):
-                        total.set(total.get() + k.load(saved + n * k.lanes))
+                        total.set(self.product.add(total.get(), k.load(saved + n * k.lanes)))
                 for last in k.either(
                     tap_stop.equals(self.taps) & (start + length).equals(self.run)
                 ):
                     if last:
-                        finish(tile, _values(totals))
+                        finish(tile, values_of(totals))
                     else:
                         for n, total in enumerate(flat):
                             k.store(saved + n * k.lanes, total.get())
 
-    def _multiply(
+    def zeros(self, k: Builder, vectors: int) -> list[list[Var[Vec]]]:
+        return [[Var(k.zero) for _ in range(vectors)] for _ in range(self.rows)]
+
+    def _converter(
+        self, k: Builder, reader: Reader | None
+    ) -> Callable[[list[Ptr], Int], list[Ptr]]:
+        """A function that gives, as words, the piece of each row that starts at a word."""
+        terms = self.product.terms
+        if reader is None or (reader.dtype == self.product.factor and self.values % terms == 0):
+            return lambda rows, start: [row.typed("f32") + start for row in rows]
+        convert, width = self.product.converter(k, reader), terms * k.lanes
+        # A last vector overlaps the one before it, which may lie before the piece.
+        pitch = round_up(self.piece + 2 * k.lanes, LINE_FLOATS)
+        buffer = k.stack(self.rows * pitch // k.lanes + 2) + LINE_FLOATS
+
+        def as_words(rows: list[Ptr], start: Int) -> list[Ptr]:
+            targets = [buffer + m * pitch for m in range(self.rows)]
+            first = start * terms if self.piece < self.run else 0
+
+            def convert_at(at: Index, count: int = width) -> None:
+                for target, row in zip(targets, rows, strict=True):
+                    convert(target.typed(self.product.factor) + at, row + (first + at), count)
+
+            if self.values <= _UNROLLED_VECTORS * width and self.piece >= self.run:
+                for at in range(0, self.values, width):
+                    convert_at(at, self.values - at)
+            else:
+                count = k.integer(self.values - first).at_most(self.piece * terms)
+                with k.loop(count, step=width) as done:
+                    is_even = self.values % width == self.piece % k.lanes == 0
+                    convert_at(done if is_even else done.at_most(count - width))
+            return targets
+
+        return as_words
+
+    def multiply(
         self,
         k: Builder,
         totals: list[list[Var[Vec]]],
         rows: list[Ptr],
         weights: Ptr,
         length: Index,
-        streams: Sequence[Stream],
+        streams: Sequence[Stream] = (),
+        row_step: int = 1,
     ) -> None:
+        """Add `length` words of each row, which lie `row_step` apart, times rows of the panel."""
         width = len(totals[0]) * k.lanes
 
         def steps(first: Index, count: int) -> None:
-            sums, base = _values(totals), weights + first * width
-            sources = [row + first for row in rows]
+            sums, base = values_of(totals), weights + first * width
+            sources = [row + first * row_step for row in rows]
             for step in range(count):
                 w = [k.load(base + (step * width + n)) for n in range(0, width, k.lanes)]
                 for at in range(round_up(step * width, _PAIR), (step + 1) * width, _PAIR):
                     k.prefetch(base + (at + _PREFETCH_FLOATS))
                 for m, source in enumerate(sources):
-                    x = k.broadcast(source + step)
+                    x = k.broadcast(source + step * row_step)
                     sums[m] = [
-                        x.fma(weight, total) for weight, total in zip(w, sums[m], strict=True)
+                        self.product.multiply_add(k, x, weight, total)
+                        for weight, total in zip(w, sums[m], strict=True)
                     ]
             for row, new_row in zip(totals, sums, strict=True):
                 for total, new in zip(row, new_row, strict=True):
@@ -156,7 +211,7 @@ class MicroKernel:
                 steps(first, 1)
 
 
-def _values(totals: list[list[Var[Vec]]]) -> Sums:
+def values_of(totals: list[list[Var[Vec]]]) -> Sums:
     return [[total.get() for total in row] for row in totals]
 
 
@@ -168,13 +223,20 @@ def choose_rows(isa: Isa, vectors: int, count: int) -> int:
 
 
 def micro_kernel(
-    isa: Isa, rows: int, vectors: int, taps: int, run: int, tiles: int, l2_bytes: int
+    isa: Isa,
+    product: Product,
+    rows: int,
+    vectors: int,
+    taps: int,
+    values: int,
+    tiles: int,
+    l2_bytes: int,
 ) -> MicroKernel:
     """`tiles` share each chunk of the panel: the fewer they are, the faster it must be fetched."""
-    width = vectors * isa.lanes
+    width, run = vectors * isa.lanes, ceil_div(values, product.terms)
     chunk = min(l2_bytes // 8 // (4 * width), F32.longest_running_sum)
     unroll = min(4, ceil_div(_PRODUCTS_PER_TURN, rows * vectors))
     unroll = next((n for n in (unroll, unroll + 1, unroll - 1) if n and run % n == 0), unroll)
     lines = ceil_div(width * unroll, LINE_FLOATS)
     prefetches = min(lines, 1 << (ceil_div(lines, tiles) - 1).bit_length())
-    return MicroKernel(rows, taps, run, chunk, unroll, prefetches)
+    return MicroKernel(product, rows, taps, values, chunk, unroll, prefetches)

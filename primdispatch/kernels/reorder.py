@@ -4,22 +4,22 @@ import functools
 import math
 
 import attrs
-import numpy as np
 
-from primdispatch.arrays.windows import numpy_copy
+from primdispatch.arrays.windows import Copy, numpy_copy
 from primdispatch.core.counting import ceil_div
 from primdispatch.core.implementation import Call
 from primdispatch.desc.dtypes import Array
 from primdispatch.host.isa import Isa
 from primdispatch.jit.builder import Builder
 from primdispatch.jit.pool import Job
-from primdispatch.jit.values import Int, Ptr, Vec
+from primdispatch.jit.values import Int, Ptr
 from primdispatch.kernels.shuffles import deinterleave, interleave, transpose
 
 _SMALLEST = 2048  # elements; NumPy copies fewer before a launch has begun
 _TASK_ELEMENTS = 1 << 14  # both sides of a task stay in L2
 _MAX_RECORD = 4  # up to this many channels, shuffling records beats transposing squares
 _OUTER_AXES = 3
+_MOVED_AS = {4: "f32", 2: "s16", 1: "u8"}  # by size: types whose every value survives the trip
 
 
 @attrs.frozen
@@ -27,11 +27,12 @@ class _Transpose:
     """Between planes, whose pixels are contiguous, and pixels, whose channels are."""
 
     isa: Isa
+    dtype: str
     to_planes: bool
     record: int  # the channels, where they are few and the pixels have no gaps; else 0
 
     def emit(self, k: Builder) -> None:
-        planes, pixels = k.array(0), k.array(1)
+        planes, pixels = k.array(0, self.dtype), k.array(1, self.dtype)
         rest, channel_block = divmod(k.index, k.arg("channel_blocks"))
         rest, pixel_block = divmod(rest, k.arg("pixel_blocks"))
         for axis in range(_OUTER_AXES):
@@ -72,15 +73,15 @@ class _Transpose:
 
 
 def load_transposed(k: Builder, source: Ptr, step: Int, rows: Int, columns: Int) -> Ptr:
-    """A square on the stack. Missing rows repeat the last one, and missing columns are zero."""
+    """A square of f32 on the stack. Missing rows repeat the last; missing columns are zero."""
     square = k.stack(k.lanes)
-    vectors: list[Vec] = []
-    mask, row = k.first_lanes(columns), source
-    for index in range(1, k.lanes + 1):
-        vectors.append(k.load(row, mask))
-        row = k.select(rows > index, row + step, row)
-    for index, vector in enumerate(transpose(vectors)):
-        k.store(square + index * k.lanes, vector)
+    for mask in k.some_lanes(source, columns):
+        vectors, row = [], source
+        for index in range(1, k.lanes + 1):
+            vectors.append(k.load(row, mask))
+            row = k.select(rows > index, row + step, row)
+        for index, vector in enumerate(transpose(vectors)):
+            k.store(square + index * k.lanes, vector)
     return square
 
 
@@ -102,25 +103,34 @@ def _copy_square(
             k.store(row, k.load(square + index * k.lanes), mask)
 
 
-def generated_copy(isa: Isa, threads: int, target: Array, source: Array) -> Call:
-    """Copy (n, d, h, w, c) data. NumPy is as quick unless the copy transposes f32."""
+def copy_for(isa: Isa | None, threads: int) -> Copy:
+    return functools.partial(_generated_copy, isa, threads) if isa else numpy_copy
+
+
+def _generated_copy(isa: Isa, threads: int, target: Array, source: Array) -> Call:
+    """Copy (n, d, h, w, c) data. NumPy is as quick unless the copy transposes."""
     job = None
     if (
         target.size >= _SMALLEST
         and source.shape == target.shape
-        and source.dtype == target.dtype == np.float32
+        and source.dtype == target.dtype
+        and (dtype := _MOVED_AS.get(target.itemsize))
     ):
-        job = _job(isa, threads, target.shape, target.strides, source.strides)
+        job = _job(
+            isa, threads, dtype, target.itemsize, target.shape, target.strides, source.strides
+        )
     if job is None:
         return numpy_copy(target, source)
-    return (job, source, target) if target.strides[4] == 4 else (job, target, source)
+    return (job, source, target) if target.strides[4] == target.itemsize else (job, target, source)
 
 
 @functools.lru_cache(maxsize=48)
-def _job(isa: Isa, threads: int, shape: tuple[int, ...], *sides: tuple[int, ...]) -> Job | None:
-    if any(stride % 4 for strides in sides for stride in strides):
+def _job(
+    isa: Isa, threads: int, dtype: str, size: int, shape: tuple[int, ...], *sides: tuple[int, ...]
+) -> Job | None:
+    if any(stride % size for strides in sides for stride in strides):
         return None
-    target, source = ([stride // 4 for stride in strides] for strides in sides)
+    target, source = ([stride // size for stride in strides] for strides in sides)
     to_planes = target[4] != 1
     planes, pixels = (target, source) if to_planes else (source, target)
     axes = [(n, a, b) for n, a, b in zip(shape[:4], planes, pixels, strict=False) if n > 1]
@@ -150,5 +160,9 @@ def _job(isa: Isa, threads: int, shape: tuple[int, ...], *sides: tuple[int, ...]
         )
     tasks = values["channel_blocks"] * values["pixel_blocks"] * math.prod(n for n, _, _ in axes)
     return Job(
-        _Transpose(isa, to_planes, record), values, tasks=tasks, threads=threads, reversible=True
+        _Transpose(isa, dtype, to_planes, record),
+        values,
+        tasks=tasks,
+        threads=threads,
+        reversible=True,
     )

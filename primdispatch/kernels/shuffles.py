@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from primdispatch.jit.values import Vec
+from primdispatch.jit.vectors import Vec
 
 
 def transpose(vectors: Sequence[Vec]) -> list[Vec]:

@@ -6,17 +6,18 @@ kernels in 1-D to 3-D.
 
 import bisect
 import math
+from collections.abc import Iterator
 from typing import cast
 
 import attrs
 
 from primdispatch.arrays import gemm
-from primdispatch.arrays.executor import weights_shape
 from primdispatch.core.cost import Work
 from primdispatch.core.counting import ceil_div, round_up
 from primdispatch.core.implementation import Algorithm, Conf, Target
 from primdispatch.core.problem import Problem, Triple
-from primdispatch.core.reason import Refusal, unsupported
+from primdispatch.core.reason import Reason, Refusal, unsupported
+from primdispatch.core.types import inexact_refusals
 from primdispatch.impls.fft.executor import Executor, Spectra
 
 _MAX_SPECTRA_BYTES = 1 << 30
@@ -40,7 +41,7 @@ def _block(p: Problem, growth: int) -> tuple[Triple, Triple]:
 
 
 def _conf(p: Problem, target: Target, lengths: Triple, outputs: Triple) -> Conf:
-    packing = Spectra(weights_shape(p), p.arithmetic.name, lengths, p.dilation)
+    packing = Spectra(p.weights_shape, p.arithmetic.name, lengths, p.dilation)
     executor = Executor(layout=gemm.native_layout(p), packing=packing, outputs=outputs)
     grid, points = math.prod(executor.grid(p.extent)), packing.points
     pairs, channel_pairs = p.batch * grid, p.in_channels * p.oc
@@ -64,9 +65,16 @@ def _conf(p: Problem, target: Target, lengths: Triple, outputs: Triple) -> Conf:
     return attrs.evolve(conf, packing_work=attrs.evolve(transforms, calls=20 * p.ic))
 
 
-def init_conf(p: Problem, target: Target) -> Conf | Refusal:
+def _refusals(p: Problem) -> Iterator[Reason]:
     if p.taps == 1:
-        return (unsupported("kernel", 1, 2, message="the kernel has 1 tap, want more"),)
+        yield unsupported("kernel", 1, 2, message="the kernel has 1 tap, want more")
+    if p.is_integer:
+        yield from inexact_refusals(p.src.dtype)
+
+
+def init_conf(p: Problem, target: Target) -> Conf | Refusal:
+    if reasons := tuple(_refusals(p)):
+        return reasons
     growths = _GROWTHS if p.taps >= _FEW_TAPS else _GROWTHS[:1]
     blocks = dict.fromkeys(_block(p, growth) for growth in growths)
     confs = [_conf(p, target, *block) for block in blocks]

@@ -10,6 +10,7 @@ import numpy as np
 from primdispatch.arrays import gemm
 from primdispatch.arrays.buffers import Shape
 from primdispatch.arrays.executor import Band, NumpyExecutor, permuted
+from primdispatch.arrays.windows import without_unread_cells
 from primdispatch.core.counting import ceil_div
 from primdispatch.core.implementation import Call, Conf, Target
 from primdispatch.core.problem import Extent, Problem
@@ -47,7 +48,7 @@ class _Executor(NumpyExecutor):
 
 def _multiply(p: Problem, src: Array, weights: Array, sums: Array, *buffers: Array) -> None:
     source, picked, product, subtotal = buffers
-    src, p = _without_unread_cells(src, p)
+    src, p = without_unread_cells(src, p)
     zero_row = src.size // p.in_channels
     source[:zero_row].reshape(src.shape)[...] = src
     source[zero_row] = 0
@@ -75,11 +76,6 @@ def _multiply(p: Problem, src: Array, weights: Array, sums: Array, *buffers: Arr
 
 def _term_count(p: Problem) -> int:
     return p.taps * ceil_div(p.ic, gemm.reduction_piece(p.ic))
-
-
-def _without_unread_cells(src: Array, p: Problem) -> tuple[Array, Problem]:
-    windows, p = p.cut((0, 0, 0, 0), p.extent)
-    return src[:, *(slice(window.start, window.stop) for window in windows)], p
 
 
 def numpy_conf(p: Problem, target: Target) -> Conf:

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from primdispatch.core.implementation import GENERATED, Algorithm, Conf, Target
 from primdispatch.core.problem import Problem
 from primdispatch.core.reason import Reason, Refusal, unsupported
-from primdispatch.core.types import running_sum_refusals
+from primdispatch.core.types import float_lane_refusals, running_sum_refusals
 from primdispatch.impls.planar.generated import generated_conf
 
 _MAX_STRIDE = 4  # each phase of the stride is shuffled out of the source
@@ -19,6 +19,8 @@ def _refusals(p: Problem) -> Iterator[Reason]:
     if (stride := p.strides[2]) > _MAX_STRIDE:
         message = f"the stride along the width is {stride}, want at most {_MAX_STRIDE}"
         yield unsupported("strides", stride, _MAX_STRIDE, message=message)
+    if p.is_integer:
+        yield from float_lane_refusals(p.sum_bound)
     yield from running_sum_refusals(p.kernel[1] * p.kernel[2], p.arithmetic)
 
 

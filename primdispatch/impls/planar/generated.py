@@ -7,7 +7,7 @@ import attrs
 import numpy as np
 
 from primdispatch.arrays.buffers import Shape
-from primdispatch.arrays.executor import flush_subnormals, weights_shape
+from primdispatch.arrays.executor import flush_subnormals
 from primdispatch.core.cost import Work
 from primdispatch.core.counting import ceil_div, even_block, round_up, useful_threads
 from primdispatch.core.implementation import Conf, Target
@@ -17,6 +17,7 @@ from primdispatch.host.isa import Isa
 from primdispatch.impls.planar.kernel import Convolve, Tile
 from primdispatch.kernels.epilogue import Epilogue
 from primdispatch.kernels.runner import GeneratedExecutor, Tasks
+from primdispatch.kernels.source import Source
 from primdispatch.kernels.tasks import readers
 
 _MAX_RECORD = 8  # values that are shuffled apart at once: channels times stride
@@ -55,10 +56,12 @@ class _Packing:
 
 
 def _is_flat(p: Problem) -> bool:
-    """A 1x1 kernel that reads every pixel sees each image as one long row."""
-    return (
-        p.taps == 1 and p.strides == (1, 1, 1) and p.pad_l == (0, 0, 0) and p.in_size == p.out_size
-    )
+    """A 1x1 kernel that reads every pixel sees each image as one long row.
+
+    A band of a deconvolution's phase need not read every pixel, even if the whole does.
+    """
+    is_plain = p.kind != "phase" and p.strides == (1, 1, 1) and p.pad_l == (0, 0, 0)
+    return is_plain and p.taps == 1 and p.in_size == p.out_size
 
 
 @attrs.frozen
@@ -163,6 +166,7 @@ def _kernel(p: Problem, target: Target, isa: Isa) -> tuple[Convolve, float]:
     width_class = 4 ** math.ceil(math.log(ceil_div(width, step), 4))
     kernel = Convolve(
         isa=isa,
+        source=Source.of(p),
         groups=p.groups // mixed,
         ic=p.ic,
         oc=p.oc,
@@ -183,7 +187,7 @@ def generated_conf(p: Problem, target: Target, isa: Isa) -> Conf:
     kernel, per_product = _kernel(p, target, isa)
     tile, planes = kernel.tile, _Planes(kernel, _is_flat(p), target.l2_bytes)
     repeated_to = kernel.period * isa.lanes if kernel.mixed > 1 else 0
-    packing = _Packing(weights_shape(p), p.arithmetic.name, tile.outputs, repeated_to)
+    packing = _Packing(p.weights_shape, "f32", tile.outputs, repeated_to)
 
     tasks, step = planes.cut(p.extent, target.threads), tile.vectors * isa.lanes
     depth, height, width = planes.size(p.out_size)

@@ -13,9 +13,11 @@ from primdispatch.core.problem import Triple
 from primdispatch.core.types import F32
 from primdispatch.host.isa import Isa
 from primdispatch.jit.builder import Builder, Var
-from primdispatch.jit.values import Index, Int, Ptr, Vec
-from primdispatch.kernels.epilogue import SRC, WEIGHTS, Epilogue
+from primdispatch.jit.values import Index, Int, Ptr
+from primdispatch.jit.vectors import Vec
+from primdispatch.kernels.epilogue import WEIGHTS, Epilogue
 from primdispatch.kernels.shuffles import deinterleave, interleave
+from primdispatch.kernels.source import Reader, Source
 from primdispatch.kernels.tasks import readers, unravel
 
 Count = TypeVar("Count", int, Int)
@@ -34,6 +36,7 @@ class Convolve:
     """Three small numbers describe channels-last data with few channels; each is 1 otherwise."""
 
     isa: Isa
+    source: Source
     groups: int
     ic: int
     oc: int
@@ -93,7 +96,7 @@ class _Task:
     """Planes lie in scratch as [kz][ic][phase][row][column]."""
 
     def __init__(self, k: Builder, spec: Convolve) -> None:
-        self.k, self.spec = k, spec
+        self.k, self.spec, self.reader = k, spec, Reader(k, spec.source)
         names = ("output_blocks", "column_blocks", "row_blocks", "out_d", "groups")
         position = unravel(k.index, list(map(k.arg, names)))
         self.output_block, column_block, row_block, self.z, self.group, self.image = position
@@ -121,7 +124,7 @@ class _Task:
             volume = (
                 (self.image * spec.groups + self.group) * spec.ic + channel
             ) // spec.src_record
-            source = k.array(SRC) + ((volume * depth + z) * height + y) * row_length
+            source = self.reader.array + ((volume * depth + z) * height + y) * row_length
             length = k.select(z.within(depth) & y.within(height), row_length, k.integer(0))
             target = k.scratch + (
                 (kz * spec.ic + channel) * spec.phases * self.plane + row * spec.pitch
@@ -140,7 +143,7 @@ class _Task:
             cells = [at + n * k.lanes for n in range(record)]
             for inside in k.either((at >= 0) & (at + record * k.lanes <= length)):
                 vectors = [
-                    k.load(
+                    self.reader.load(
                         source + c,
                         None if inside else k.lanes_from(0 - c) & k.first_lanes(length - c),
                     )

@@ -10,6 +10,7 @@ from collections.abc import Iterator
 from primdispatch.core.implementation import GENERATED, Algorithm, Conf, Target
 from primdispatch.core.problem import Problem
 from primdispatch.core.reason import Reason, Refusal, unsupported
+from primdispatch.core.types import inexact_refusals
 from primdispatch.impls.winograd.generated import generated_conf
 from primdispatch.impls.winograd.on_numpy import numpy_conf
 from primdispatch.impls.winograd.transforms import TILES
@@ -24,6 +25,8 @@ def _refusals(p: Problem) -> Iterator[Reason]:
         yield unsupported("dilation", p.spatial(p.dilation), (1,) * p.rank)
     if p.groups != 1:
         yield unsupported("groups", p.groups, 1)
+    if p.is_integer:
+        yield from inexact_refusals(p.src.dtype)
 
 
 def init_conf(p: Problem, target: Target) -> Conf | Refusal:

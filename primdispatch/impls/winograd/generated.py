@@ -16,7 +16,9 @@ from primdispatch.jit.pool import Job
 from primdispatch.kernels.epilogue import Epilogue
 from primdispatch.kernels.microkernel import choose_rows, micro_kernel
 from primdispatch.kernels.panels import Panels
+from primdispatch.kernels.products import FLOATS
 from primdispatch.kernels.runner import GeneratedExecutor, Tasks
+from primdispatch.kernels.source import Source
 
 # Tiles in a block: to be worth keeping the weights in L2 beside them, and to hide fetching the
 # weights from further away.
@@ -90,13 +92,13 @@ def _cut(packing: _Packing, rows: int, l2_bytes: int, extent: Extent, threads: i
 
 
 def generated_conf(p: Problem, target: Target, isa: Isa, tile: int) -> Conf:
-    panels = Panels.of(p, isa)
+    panels = Panels.of(p, isa, FLOATS, p.taps, p.ic)
     packing, count = _Packing(panels, tile), _tile_count(p.extent, tile)
     rows = choose_rows(isa, panels.vectors, count)
     cut = functools.partial(_cut, packing, rows, target.l2_bytes)
     tasks = cut(p.extent, target.threads)
     block, tile_blocks = tasks.values["block_tiles"], tasks.values["tile_blocks"]
-    micro = micro_kernel(isa, rows, panels.vectors, 1, p.ic, block // rows, target.l2_bytes)
+    micro = micro_kernel(isa, FLOATS, rows, panels.vectors, 1, p.ic, block // rows, target.l2_bytes)
     epilogue, positions = Epilogue.of(p), (tile + 2) ** 2
     products = p.ic * panels.padded_oc * micro.time_per_product(panels.vectors)
     transforms = (
@@ -110,7 +112,7 @@ def generated_conf(p: Problem, target: Target, isa: Isa, tile: int) -> Conf:
     )
     return Conf(
         summary=f"F({tile},3) in blocks of {block} tiles",
-        executor=GeneratedExecutor(Convolve(panels, tile, micro, epilogue), cut),
+        executor=GeneratedExecutor(Convolve(Source.of(p), panels, tile, micro, epilogue), cut),
         packing=packing,
         packing_work=Work(bytes=7 * packing.size, threads=target.threads, calls=24),
         work=Work(

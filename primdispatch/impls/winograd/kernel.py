@@ -13,10 +13,12 @@ from primdispatch.desc.dtypes import Array
 from primdispatch.host.isa import Isa
 from primdispatch.impls.winograd.transforms import transforms
 from primdispatch.jit.builder import Builder, Lanes, Var
-from primdispatch.jit.values import Index, Int, Ptr, Vec, Words
-from primdispatch.kernels.epilogue import DST, SRC, WEIGHTS, Epilogue
+from primdispatch.jit.values import Index, Int, Ptr, Words
+from primdispatch.jit.vectors import Vec
+from primdispatch.kernels.epilogue import DST, WEIGHTS, Epilogue
 from primdispatch.kernels.microkernel import MicroKernel, Sums
 from primdispatch.kernels.panels import Panels
+from primdispatch.kernels.source import Reader, Source
 from primdispatch.kernels.tasks import positions_from
 
 
@@ -84,6 +86,7 @@ class TransformWeights:
 
 @attrs.frozen
 class Convolve:
+    source: Source
     panels: Panels
     tile: int
     micro: MicroKernel
@@ -108,7 +111,7 @@ class _Task:
     """
 
     def __init__(self, k: Builder, spec: Convolve) -> None:
-        self.k, self.spec = k, spec
+        self.k, self.spec, self.reader = k, spec, Reader(k, spec.source)
         self.ic, self.side = spec.panels.shape[2], spec.tile + 2
         block, rows = k.arg("block_tiles"), spec.micro.rows
         self.first = k.index % k.arg("tile_blocks") * block
@@ -118,8 +121,8 @@ class _Task:
         self.position_stride = (
             block * self.stride // (2 * LINE_FLOATS) * (2 * LINE_FLOATS) + LINE_FLOATS
         )
-        self.zeros = k.scratch
-        self.spread = self.zeros + self.stride
+        self.zeros = self.reader.padding(k.scratch, self.stride)
+        self.spread = k.scratch + self.stride
         self.products = self.spread + self.position_stride * self.side**2
         self.partial = self.products + block * (self.side**2 * spec.panels.width)
 
@@ -138,23 +141,22 @@ class _Task:
         """Coordinates count from the start of the padding, which reads as zeros."""
         k = self.k
         y, width = y - k.arg("pad_h"), k.arg("in_w")
-        row = k.array(SRC) + (image * k.arg("in_h") + y) * width * self.ic
+        row = self.reader.array + (image * k.arg("in_h") + y) * width * self.ic
         width = k.select(y.within(k.arg("in_h")), width, k.integer(0))
         cells = (x - k.arg("pad_w") for x in xs)
         return [k.select(x.within(width), row + x * self.ic, self.zeros) for x in cells]
 
     def transform_source(self) -> None:
         k, side = self.k, self.side
-        with k.loop(self.stride, step=k.lanes) as at:
-            k.store(self.zeros + at, k.zero)
         table = k.stack(side**2).words()
         with self._tiles() as (index, image, y, x):
             with k.loop(side) as row:
                 pixels = self._source_pixels(image, y + row, [x + n for n in range(side)])
                 for column, pixel in enumerate(pixels):
                     k.store_word(table + (row * side + column), pixel)
-            with k.loop(self.ic, step=k.lanes) as channel:
-                self._transform_tile(table, channel, self.spread + (index * self.stride + channel))
+            for channel, lanes in self._channel_vectors():
+                target = self.spread + (index * self.stride + channel)
+                self._transform_tile(table, channel, lanes, target)
         # The micro-kernel takes whole tiles of rows, and stale scratch might hold subnormals.
         with k.loop(side**2) as position:
             start = self.spread + position * self.position_stride
@@ -162,13 +164,21 @@ class _Task:
             with k.loop(stop, self.count * self.stride, k.lanes) as at:
                 k.store(start + at, k.zero)
 
-    def _transform_tile(self, table: Words, channel: Int, target: Ptr) -> None:
+    def _channel_vectors(self) -> Iterator[tuple[Index, Lanes]]:
+        k = self.k
+        if self.reader.array.itemsize < k.isa.narrowest_mask:
+            yield from k.pieces(self.ic, k.lanes)
+            return
+        with k.loop(self.ic, step=k.lanes) as channel:  # a second copy would be slow to compile
+            yield channel, k.first_lanes(self.ic - channel) if self.ic % k.lanes else None
+
+    def _transform_tile(self, table: Words, channel: Index, lanes: Lanes, target: Ptr) -> None:
         """One vector of channels of the pixels in `table`."""
         k, side, matrix = self.k, self.side, transforms(self.spec.tile).source
         half = k.stack(side**2)
-        lanes = k.first_lanes(self.ic - channel) if self.ic % k.lanes else None
         for row in range(side):
-            pixels = [k.load_pointer(table + (row * side + n)) + channel for n in range(side)]
+            starts = (k.load_pointer(table + (row * side + n)) for n in range(side))
+            pixels = [start.typed(self.reader.dtype) + channel for start in starts]
             for pixel in pixels[2:]:  # the next tile's
                 k.prefetch(pixel + self.spec.tile * self.ic, level=2)
             for n, vector in enumerate(_evaluate(matrix, [k.load(at, lanes) for at in pixels])):
@@ -206,6 +216,7 @@ class _Task:
         k, side, tile = self.k, self.side, self.spec.tile
         matrix, width = transforms(tile).sums, round_up(channels, k.lanes)
         half, oc = k.stack(tile * side), self.spec.panels.oc
+        dst = k.array(DST, self.spec.epilogue.dtype)
         with self._tiles() as (index, image, y, x), k.loop(width, step=k.lanes) as at:
             lanes: Lanes = k.first_lanes(channels - at) if channels < width else None
             products = self.products + (index * (side**2 * width) + at)
@@ -225,7 +236,7 @@ class _Task:
                 pixel = ((image * k.arg("out_h") + y + row) * k.arg("out_w") + x) * oc
                 for n, result in enumerate(sums):
                     with k.when(x + n < k.arg("out_w")):
-                        k.prefetch(k.array(DST) + (pixel + (n + tile) * oc + channel + at), level=2)
+                        k.prefetch(dst + (pixel + (n + tile) * oc + channel + at), level=2)
                         self.spec.epilogue.store_channels(
                             k, result.get(), pixel + n * oc, channel + at, lanes
                         )

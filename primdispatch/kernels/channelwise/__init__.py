@@ -5,16 +5,17 @@ import itertools
 
 import attrs
 
-from primdispatch.arrays.executor import weights_shape
 from primdispatch.core.cost import Work
 from primdispatch.core.counting import ceil_div, even_block, round_up, useful_threads
 from primdispatch.core.implementation import Conf, Target
 from primdispatch.core.problem import Extent, Problem, Triple
+from primdispatch.core.types import itemsize
 from primdispatch.host.isa import Isa
 from primdispatch.kernels.channelwise.kernel import Convolve
 from primdispatch.kernels.channelwise.packing import Lanewise
 from primdispatch.kernels.epilogue import Epilogue
 from primdispatch.kernels.runner import GeneratedExecutor, Tasks
+from primdispatch.kernels.source import Source
 from primdispatch.kernels.tasks import readers
 
 _MAX_COLUMNS = 128  # of a strip, so that its sums in scratch stay in L1
@@ -27,7 +28,7 @@ def _cut(kernel: Convolve, extent: Extent, threads: int) -> Tasks:
     """Channels are split only as a last resort: prefetching pulls in the other thread's lines."""
     groups, _, ic, _, _, kw = kernel.packing.shape
     images, depth, height, width = extent
-    fitting = _STRIP_BYTES // (4 * groups * ic * kernel.strides[2])
+    fitting = _STRIP_BYTES // (itemsize(kernel.source.dtype) * groups * ic * kernel.strides[2])
     columns = even_block(width, min(max(fitting, 6 * kw), _MAX_COLUMNS) * kernel.output_step)
     planes = max(1, images) * depth
     rows = kernel.rows
@@ -87,10 +88,12 @@ def _tile(
 
 
 def channelwise_conf(p: Problem, target: Target, isa: Isa) -> Conf:
-    packing, epilogue = Lanewise(isa, weights_shape(p), p.arithmetic.name), Epilogue.of(p)
+    packing, epilogue = Lanewise(isa, p.weights_shape, "f32"), Epilogue.of(p)
     images, depth, height, width = p.extent
     spill = p.data_bytes / (target.threads * target.l2_bytes) if p.taps * p.ic < 16 else 0
-    kernel = Convolve(packing, p.strides, p.dilation, 1, (1, 1), epilogue, prefetches=spill > 4)
+    kernel = Convolve(
+        Source.of(p), packing, p.strides, p.dilation, 1, (1, 1), epilogue, prefetches=spill > 4
+    )
     # Any tile fits 420 rows; only low images are worth a kernel of their own.
     height_class = ceil_div(height, target.threads) if height < 16 else 420
     most_rows = 7 if spill < 0.7 else 3 if p.strides[1] == 1 else 2  # each row is a stream to fetch

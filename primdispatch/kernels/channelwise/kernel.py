@@ -14,9 +14,11 @@ from primdispatch.core.counting import LINE_FLOATS, ceil_div
 from primdispatch.core.problem import Triple
 from primdispatch.host.isa import Isa
 from primdispatch.jit.builder import Builder, Lanes, Var
-from primdispatch.jit.values import Index, Int, Ptr, Vec
+from primdispatch.jit.values import Index, Int, Ptr
+from primdispatch.jit.vectors import Vec
 from primdispatch.kernels.channelwise.packing import Lanewise
-from primdispatch.kernels.epilogue import DST, SRC, WEIGHTS, Epilogue
+from primdispatch.kernels.epilogue import DST, WEIGHTS, Epilogue
+from primdispatch.kernels.source import Reader, Source
 from primdispatch.kernels.tasks import readers, unravel
 
 _MIN_VECTORS_TO_ALIGN = 4  # aligning costs one more vector, which many taps make dear
@@ -24,6 +26,7 @@ _MIN_VECTORS_TO_ALIGN = 4  # aligning costs one more vector, which many taps mak
 
 @attrs.frozen
 class Convolve:
+    source: Source
     packing: Lanewise
     strides: Triple
     dilation: Triple
@@ -49,7 +52,13 @@ class Convolve:
         groups, oc, ic = self.packing.shape[:3]
         taps = math.prod(self.packing.shape[3:])
         vectors, rest = divmod(groups, self.isa.lanes)
-        return ic == oc == 1 and not rest and vectors >= _MIN_VECTORS_TO_ALIGN * (1 + taps // 20)
+        is_wide = self.source.dtype == self.epilogue.dtype == "f32"
+        return (
+            is_wide
+            and ic == oc == 1
+            and not rest
+            and vectors >= _MIN_VECTORS_TO_ALIGN * (1 + taps // 20)
+        )
 
     @property
     def output_step(self) -> int:
@@ -68,9 +77,11 @@ class Convolve:
         row_stop = (first_row + k.arg("block_rows")).at_most(k.arg("out_h"))
         first, shift = vector_block * k.arg("block_vectors"), k.integer(0)
         stop = (first + k.arg("block_vectors")).at_most(self.packing.vectors)
+        reader = Reader(k, self.source)
+        zeros = reader.padding(k.stack(1), k.lanes)
         if self.aligns:
             # With a stride, the source is the larger array.
-            shift = k.address(k.array(SRC if self.strides[2] > 1 else DST)) // 4 % k.lanes
+            shift = k.address(reader.array if self.strides[2] > 1 else k.array(DST)) // 4 % k.lanes
             stop = k.select(stop.equals(self.packing.vectors) & (shift > 0), stop + 1, stop)
 
         with (
@@ -80,7 +91,8 @@ class Convolve:
         ):
             count = (columns - phase + (self.output_step - 1)) // self.output_step
             for channels in self._channels(k, vector, shift):
-                _Strip(k, self, channels, (image, z, y, x + phase), row_stop - y, count).emit()
+                corner = (image, z, y, x + phase)
+                _Strip(k, self, reader, zeros, channels, corner, row_stop - y, count).emit()
 
     def _channels(self, k: Builder, vector: Int, shift: Int) -> Iterator["_Channels"]:
         packing, per_vector = self.packing, self.packing.groups_per_vector
@@ -101,6 +113,9 @@ class Convolve:
             elif self.aligns:
                 mask = k.lanes_from(0 - group) & k.first_lanes(outputs)
                 yield _Channels(*place, mask, mask)
+            elif not one_form and oc <= k.lanes:  # only the last vector is partial
+                rest = groups % per_vector
+                yield _Channels(*place, rest * ic, rest * oc)
             else:
                 yield _Channels(*place, k.first_lanes(count * ic), k.first_lanes(outputs))
 
@@ -123,12 +138,15 @@ class _Strip:
         self,
         k: Builder,
         spec: Convolve,
+        reader: Reader,
+        zeros: Ptr,
         channels: _Channels,
         corner: tuple[Int, ...],
         real_rows: Int,
         count: Int,
     ) -> None:
         self.k, self.spec, self.channels, self.count = k, spec, channels, count
+        self.reader, self.zeros = reader, zeros
         self.image, *self.corner = corner
         self.groups, self.oc, self.ic, *self.kernel = spec.packing.shape
         z, y, x = self.corner
@@ -193,16 +211,14 @@ class _Strip:
 
         line = (self.image * k.arg("in_d") + z) * k.arg("in_h") + y
         cell = Var(x + first * turn_columns + taps[0] * spacing)
-        start = k.array(SRC) + (
+        start = self.reader.array + (
             (line * k.arg("in_w") + cell.get()) * in_channels + self.channels.source
         )
-        zeros = k.stack(1)
-        k.store(zeros, k.zero)
         sources, steps = {}, {}
         for row in row_readers:
             is_there = (y + row).within(rows_there)
             sources[row] = Var(
-                k.select(is_there, start + k.arg("in_w") * (row * in_channels), zeros)
+                k.select(is_there, start + k.arg("in_w") * (row * in_channels), self.zeros)
             )
             steps[row] = k.select(is_there, k.integer(spacing * in_channels), k.integer(0))
 
@@ -215,9 +231,10 @@ class _Strip:
                         lanes = self.channels.source_lanes
                         if spec.prefetches:
                             for source in sources.values():
-                                k.prefetch(source.get() + LINE_FLOATS, level=2)
+                                k.prefetch(source.get().typed("f32") + LINE_FLOATS, level=2)
                         pixels = {
-                            row: k.load(source.get(), lanes) for row, source in sources.items()
+                            row: self.reader.load(source.get(), lanes)
+                            for row, source in sources.items()
                         }
                         self._multiply(sums, pixels, weights, tap, height, width)
                     gap = 1 if tap < taps[-1] else stride - len(taps) + 1
@@ -284,6 +301,7 @@ class _Strip:
                     branches.enter_context(k.when(self.real_rows > row))
                     offset += self.row_stride
                 if self.spec.prefetches:
-                    k.prefetch(k.array(DST) + (offset + LINE_FLOATS), level=2)
+                    target = k.array(DST, self.spec.epilogue.dtype) + offset
+                    k.prefetch(target.typed("f32") + LINE_FLOATS, level=2)
                 lanes = self.channels.target_lanes
                 self.spec.epilogue.store(k, vector, offset, self.per_channel.__getitem__, lanes)

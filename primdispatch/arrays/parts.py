@@ -1,0 +1,81 @@
+"""The weights of a deconvolution, packed part by part."""
+
+import functools
+import itertools
+import math
+
+import attrs
+import numpy as np
+
+from primdispatch.arrays.buffers import Shape
+from primdispatch.core.cost import Work, total
+from primdispatch.core.counting import LINE_FLOATS, round_up
+from primdispatch.core.implementation import Conf
+from primdispatch.core.phases import Part, part_weights
+from primdispatch.core.problem import Problem, Triple
+from primdispatch.desc.dtypes import Array
+from primdispatch.desc.memory import Packing
+
+
+def runs_of(part: Part, groups: int, oc: int) -> tuple[int, int]:
+    """A block's outputs in this part, as (runs, length) of values that are adjacent in memory."""
+    length = oc * (part[2].count if groups == 1 else 1)
+    return math.prod(run.count for run in part) * oc // length, length
+
+
+@attrs.frozen
+class Parts:
+    """One packing after another. Each takes its part's runs as channels, with any filler that
+    its shape leaves after each run.
+    """
+
+    shape: Shape
+    strides: Triple
+    dilation: Triple
+    parts: tuple[Part, ...]
+    packings: tuple[Packing, ...]
+
+    @classmethod
+    def of(cls, p: Problem, parts: list[Part], confs: list[Conf]) -> "Parts":
+        packings = tuple(conf.packing for conf in confs)
+        return cls(p.weights_shape, p.strides, p.dilation, tuple(parts), packings)
+
+    @property
+    def dtype(self) -> str:
+        return next(packing.dtype for packing in self.packings if packing.size)
+
+    @functools.cached_property
+    def starts(self) -> list[int]:
+        """Of each part, and then the end."""
+        sizes = (round_up(packing.size, LINE_FLOATS) for packing in self.packings)
+        return list(itertools.accumulate(sizes, initial=0))
+
+    @property
+    def size(self) -> int:
+        return self.starts[-1]
+
+    def piece(self, packed: Array, index: int) -> Array:
+        return packed[self.starts[index] :][: self.packings[index].size]
+
+    def pack(self, weights: Array, packed: Array, threads: int) -> None:
+        for index, (part, packing) in enumerate(zip(self.parts, self.packings, strict=True)):
+            if packing.size:
+                view = part_weights(weights, part, self.strides, self.dilation)
+                runs, length = runs_of(part, *self.shape[:2])
+                channels = _like(weights, packing.shape)
+                columns = channels.reshape(len(view), runs, -1, *packing.shape[2:])
+                columns[:, :, length:] = 0
+                columns[:, :, :length].reshape(view.shape)[...] = view
+                packing.pack(channels, self.piece(packed, index), threads)
+
+
+def _like(weights: Array, shape: Shape) -> Array:
+    """Room whose innermost axis is a long one, which `weights` has nearly in order too."""
+    by_outputs = shape[2] == 1 or (weights.shape[1] > 1 and weights.strides[1] < weights.strides[2])
+    order = (0, 3, 4, 5, 2, 1) if by_outputs else (0, 1, 3, 4, 5, 2)
+    return np.empty([shape[axis] for axis in order], weights.dtype).transpose(np.argsort(order))
+
+
+def packing_work(p: Problem, confs: list[Conf]) -> Work:
+    gathering = Work(numpy_bytes=14 * p.weights_elements, calls=20 * len(confs))
+    return total([gathering, *(conf.packing_work for conf in confs)])

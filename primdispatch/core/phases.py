@@ -1,0 +1,118 @@
+"""A deconvolution as a few convolutions with unit stride, none of which meets an inserted zero.
+
+Along an axis, output o is `block * stride + phase - pad_l`. Which taps reach it depends on its
+phase alone, and they read source cells at fixed distances before its block.
+"""
+
+import functools
+import itertools
+import math
+from typing import cast
+
+import attrs
+from numpy.lib.stride_tricks import as_strided
+
+from primdispatch.core.counting import ceil_div
+from primdispatch.core.problem import Problem, Triple
+from primdispatch.desc.dtypes import Array
+
+
+@attrs.frozen
+class Phases:
+    """Neighbouring phases of one axis that read the same source cells."""
+
+    first: int
+    count: int
+    taps: int  # for each phase; with none, its outputs get the bias alone
+    lag: int = 0  # from the block back to the last cell that is read
+
+
+Part = tuple[Phases, Phases, Phases]
+
+
+@functools.lru_cache(maxsize=256)
+def axis_phases(kernel: int, stride: int, dilation: int) -> tuple[Phases, ...]:
+    """All the phases of an axis, in order, in runs that are as long as possible."""
+    period = stride // math.gcd(stride, dilation)  # taps this far apart reach the same phase
+    reached = sorted((tap * dilation % stride, tap) for tap in range(min(kernel, period)))
+    runs: list[Phases] = []
+    following = 0
+    for phase, tap in reached:
+        if phase > following:
+            runs.append(Phases(following, phase - following, 0))
+        own = Phases(phase, 1, ceil_div(kernel - tap, period), tap * dilation // stride)
+        if runs and (runs[-1].taps, runs[-1].lag) == (own.taps, own.lag):
+            own = attrs.evolve(runs[-1], count=runs.pop().count + 1)
+        runs.append(own)
+        following = phase + 1
+    return (*runs, *[Phases(following, stride - following, 0)] * (following < stride))
+
+
+def stacked_axes(p: Problem) -> list[tuple[Phases, ...]]:
+    return list(map(axis_phases, p.kernel, p.strides, p.dilation))
+
+
+def stacked_parts(p: Problem) -> list[Part]:
+    return cast(list[Part], list(itertools.product(*stacked_axes(p))))
+
+
+def single_parts(p: Problem) -> list[Part]:
+    """One for each combination of phases."""
+    axes = (
+        [attrs.evolve(run, first=run.first + n, count=1) for run in runs for n in range(run.count)]
+        for runs in stacked_axes(p)
+    )
+    return cast(list[Part], list(itertools.product(*axes)))
+
+
+def most_blocks(p: Problem, part: Part, size: Triple) -> Triple:
+    """In an output box of this size, wherever it starts."""
+    axes = zip(size, part, p.strides, strict=True)
+    return cast(Triple, tuple(ceil_div(n + run.count - 1, stride) for n, run, stride in axes))
+
+
+def convolution_of(p: Problem, part: Part) -> tuple[Problem, Triple]:
+    """The convolution with a pixel for each block that has an output of this part, if any.
+
+    Also gives the first block's first output, which may lie before the destination.
+    """
+    blocks, dilation, pad_l, origin = [], [], [], []
+    for axis, run in enumerate(part):
+        stride, shift = p.strides[axis], p.pad_l[axis] - run.first
+        first = ceil_div(shift - run.count + 1, stride)
+        blocks.append((p.out_size[axis] - 1 + shift) // stride + 1 - first)
+        spacing = p.dilation[axis] // math.gcd(stride, p.dilation[axis])
+        dilation.append(spacing if run.taps > 1 else 1)
+        pad_l.append(run.lag + (run.taps - 1) * spacing - first)
+        origin.append(first * stride - shift)
+    conv = attrs.evolve(
+        p,
+        kind="phase",
+        out_size=cast(Triple, tuple(blocks)),
+        kernel=cast(Triple, tuple(max(1, run.taps) for run in part)),
+        strides=(1, 1, 1),
+        dilation=cast(Triple, tuple(dilation)),
+        pad_l=cast(Triple, tuple(pad_l)),
+        pad_r=(0, 0, 0),
+    )
+    return conv, cast(Triple, tuple(origin))
+
+
+def part_weights(weights: Array, part: Part, strides: Triple, dilation: Triple) -> Array:
+    """(g, oc, ic, *kernel) as a view (g, *phases, oc, ic, *taps) for the part's convolution."""
+    first, between_phases, between_taps = [], [], []
+    for run, stride, step, itemstep in zip(
+        part, strides, dilation, weights.strides[3:], strict=True
+    ):
+        period = stride // math.gcd(stride, step)
+        last_tap = (run.lag * stride + run.first) // step + (run.taps - 1) * period
+        first.append(slice(last_tap, None))
+        between_phases.append(itemstep)  # only an undilated kernel has runs of several phases
+        between_taps.append(-itemstep * period * (run.taps > 1))
+    groups, oc, ic = weights.shape[:3]
+    return as_strided(
+        weights[:, :, :, *first],
+        (groups, *(run.count for run in part), oc, ic, *(run.taps for run in part)),
+        (weights.strides[0], *between_phases, *weights.strides[1:3], *between_taps),
+        writeable=False,
+    )

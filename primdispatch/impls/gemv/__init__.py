@@ -1,0 +1,85 @@
+"""A vector, or a very few, times a matrix. Each weight is used once, so memory sets the pace.
+
+The weights therefore stay in their own narrow type, and a single call reads them where they lie.
+Under `fpmath`, a plan stores f32 weights in 16 bits.
+"""
+
+import functools
+import math
+
+import attrs
+
+from primdispatch.arrays.executor import Permuted, matrices, packing_work, reading_in_place
+from primdispatch.core.cost import Work
+from primdispatch.core.counting import ceil_div, round_up, useful_threads
+from primdispatch.core.implementation import GENERATED, Algorithm, Conf, Target
+from primdispatch.core.problem import Extent, Problem
+from primdispatch.core.reason import Refusal, unsupported
+from primdispatch.core.types import itemsize
+from primdispatch.impls.gemv.kernel import Multiply
+from primdispatch.kernels.epilogue import Epilogue
+from primdispatch.kernels.runner import GeneratedExecutor, Tasks
+from primdispatch.kernels.source import Source
+
+_MAX_ROWS = 4
+_LONG_ROW = 512  # from here on, adding up the lanes of a dot product costs little
+_BLOCK_SUMS = 4096  # of a task: they stay in L1
+_SHARED_BYTES = 64 << 10  # of weights; fewer are not worth a second thread
+_NARROWER = {"bf16": "bf16", "f16": "f16", "any": "bf16"}  # bf16 keeps the range of f32
+
+
+def _cut(kernel: Multiply, extent: Extent, threads: int) -> Tasks:
+    images, lanes = max(1, extent[0]), kernel.isa.lanes
+    nbytes = images * kernel.oc * kernel.ic * itemsize(kernel.weights)
+    threads = threads if nbytes >= _SHARED_BYTES else 1
+    blocks = ceil_div(kernel.oc, _BLOCK_SUMS // kernel.rows)
+    if images < 4 * threads:
+        # Columns of [K][N] weights are cut no finer than needed, so that their rows stay long.
+        blocks = round_up(blocks, threads * (4 if kernel.by_outputs else 1))
+    block = round_up(ceil_div(kernel.oc, blocks), lanes)
+    blocks = ceil_div(kernel.oc, block)
+    values = {"block": block, "blocks": blocks, "rows": math.prod(extent[1:])}
+    return Tasks(images * blocks, 4 * kernel.scratch_floats(block), values)
+
+
+def _packing(p: Problem) -> Permuted:
+    dtype = "f32" if p.weights.dtype in ("f64", "s32") else p.weights.dtype
+    if p.weights_zero_points:
+        dtype = "f16"  # holds every difference of two bytes
+    elif dtype == "f32" and not p.packs_each_call:
+        dtype = _NARROWER.get(p.fpmath, dtype)
+    packing = matrices(p, dtype)
+    is_free = not p.packs_each_call and (p.ic >= _LONG_ROW or p.oc < min(p.ic, 8))
+    return attrs.evolve(packing, order="goidhw") if is_free else packing
+
+
+def init_conf(p: Problem, target: Target) -> Conf | Refusal:
+    assert target.isa
+    if (rows := math.prod(p.out_size)) > _MAX_ROWS:
+        message = f"{rows} rows share each matrix of weights, want at most {_MAX_ROWS}"
+        return (unsupported("rows", rows, _MAX_ROWS, message=message),)
+    packing, epilogue, lanes = _packing(p), Epilogue.of(p), target.isa.lanes
+    by_outputs = packing.order == "goidhw"
+    kernel = Multiply(
+        target.isa, Source.of(p), packing.dtype, by_outputs, rows, p.ic, p.oc, epilogue
+    )
+    cut = functools.partial(_cut, kernel)
+    ic, oc = round_up(p.ic, lanes if by_outputs else 1), round_up(p.oc, 1 if by_outputs else lanes)
+    per_result = ic * (rows + 1.5) + rows * (2 * epilogue.operations + 6 * lanes * by_outputs)
+    is_narrowed = p.weights.dtype == "f32" != packing.dtype
+    conf = Conf(
+        summary=f"{packing.dtype} weights as {'[N][K]' if by_outputs else '[K][N]'}",
+        executor=GeneratedExecutor(kernel, cut, reversible=True),
+        packing=packing,
+        packing_work=packing_work(p, packing),
+        work=Work(
+            flops=2 * p.batch * oc * per_result,
+            bytes=0.8 * packing.size * itemsize(packing.dtype),
+            threads=useful_threads(cut(p.extent, target.threads).count, target.threads),
+        ),
+        fpmath=packing.dtype if is_narrowed else "strict",
+    )
+    return reading_in_place(p, conf, packing)
+
+
+ALGORITHM = Algorithm("gemv", (GENERATED,), init_conf)

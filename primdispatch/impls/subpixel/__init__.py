@@ -1,0 +1,134 @@
+"""A deconvolution as GEMMs whose store interleaves the pixels.
+
+The phases of the stride that read the same source cells become the channels of one convolution
+(Shi et al., "Is the deconvolution layer the same as a convolutional layer?", 2016), so no inserted
+zero is multiplied. A kernel as large as the stride is a single 1x1 product.
+"""
+
+import itertools
+import math
+from collections.abc import Callable
+from typing import cast
+
+import attrs
+
+from primdispatch.arrays.parts import Parts, packing_work, runs_of
+from primdispatch.core.cost import total
+from primdispatch.core.counting import round_up
+from primdispatch.core.implementation import GENERATED, Algorithm, Conf, Runner, Target
+from primdispatch.core.phases import (
+    Part,
+    convolution_of,
+    most_blocks,
+    single_parts,
+    stacked_axes,
+    stacked_parts,
+)
+from primdispatch.core.problem import Extent, Problem, Triple
+from primdispatch.core.reason import Refusal, unsupported
+from primdispatch.host.isa import Isa
+from primdispatch.impls.subpixel.results import Interleaved
+from primdispatch.jit.builder import Builder
+from primdispatch.jit.values import Int, Ptr
+from primdispatch.kernels.gemm import gemm_conf
+from primdispatch.kernels.indirection import Indirect
+from primdispatch.kernels.rows import Block, Consecutive, Rows
+from primdispatch.kernels.runner import GeneratedExecutor, GeneratedRunner
+from primdispatch.kernels.source import Reader
+
+_MAX_PARTS = 512
+_MAX_UNSTACKED = 16
+
+
+@attrs.frozen
+class _NoRows:
+    """For the phases that no tap reaches."""
+
+    taps: int = 0
+    run: int = 1
+    pixel_floats: int = 0
+    task_floats: int = 0
+
+    def locate(
+        self, k: Builder, reader: Reader, scratch: Ptr, block: Block
+    ) -> Callable[[Int, Int], list[Ptr]]:
+        return lambda tile, tap: []
+
+
+@attrs.frozen
+class _Executor:
+    packing: Parts
+    gemms: tuple[GeneratedExecutor, ...]
+
+    def scratch_bytes(self, p: Problem, extent: Extent, threads: int) -> int:
+        """Where a box starts decides whether it has one block fewer along an axis."""
+        needs = [0]
+        for part, gemm in zip(self.packing.parts, self.gemms, strict=True):
+            most = most_blocks(p, part, extent[1:])
+            for pixels in set(map(math.prod, itertools.product(*((n - 1, n) for n in most)))):
+                needs.append(gemm.scratch_bytes(p, (extent[0], 1, 1, pixels), threads))
+        return max(needs)
+
+    def build(self, p: Problem, threads: int) -> Runner:
+        jobs, scratch = [], 0
+        for part, gemm, start in zip(
+            self.packing.parts, self.gemms, self.packing.starts, strict=False
+        ):
+            conv, origin = convolution_of(p, part)
+            if min(conv.out_size) > 0:
+                place = {f"origin_{axis}": at for axis, at in zip("dhw", origin, strict=True)}
+                place |= {f"dst_{axis}": n for axis, n in zip("dhw", p.out_size, strict=True)}
+                conv = attrs.evolve(conv, oc=math.prod(runs_of(part, p.groups, p.oc)))
+                jobs.append(gemm.job(conv, threads, weights_start=start, **place))
+                scratch = max(scratch, gemm.scratch_bytes(conv, conv.extent, threads))
+        return GeneratedRunner(tuple(jobs), scratch)
+
+
+def _part_conf(p: Problem, target: Target, isa: Isa, part: Part, is_alone: bool) -> Conf:
+    conv, _ = convolution_of(p, part)
+    rows: Rows = Indirect.of(conv)
+    if not all(run.taps for run in part):
+        rows = _NoRows()
+    elif is_alone and conv.taps == 1 and conv.out_size == conv.in_size and not any(conv.pad_l):
+        rows = Consecutive(p.ic, p.groups)
+    runs, length = runs_of(part, p.groups, p.oc)
+    blocks = cast(Triple, tuple(max(1, n) for n in conv.out_size))
+    conv = attrs.evolve(conv, oc=runs * round_up(length, isa.lanes), out_size=blocks)
+    counts = cast(Triple, tuple(run.count for run in part))
+    results = Interleaved(p.groups, p.oc, counts, p.strides, length)
+    return gemm_conf(conv, target, isa, rows, "", results)
+
+
+def _conf(p: Problem, target: Target, isa: Isa, parts: list[Part]) -> Conf:
+    alike: dict[object, Conf] = {}  # parts of one form share a kernel
+    confs = []
+    for part in parts:
+        form = tuple((run.count, run.taps) for run in part)
+        if form not in alike:
+            alike[form] = _part_conf(p, target, isa, part, len(parts) == 1)
+        confs.append(alike[form])
+    packing, phases = Parts.of(p, parts, confs), math.prod(p.strides)
+    counted = f"{phases} phase{'s' * (phases > 1)} in {len(parts)} GEMM{'s' * (len(parts) > 1)}"
+    return Conf(
+        summary=counted + confs[0].summary,
+        executor=_Executor(packing, tuple(cast(GeneratedExecutor, c.executor) for c in confs)),
+        packing=packing,
+        packing_work=packing_work(p, confs),
+        work=total([conf.work for conf in confs]),
+        band_multiple=p.strides,
+    )
+
+
+def init_conf(p: Problem, target: Target) -> Conf | Refusal:
+    assert target.isa
+    if (count := math.prod(map(len, stacked_axes(p)))) > _MAX_PARTS:
+        message = f"the dilated kernel needs {count:,} GEMMs, want at most {_MAX_PARTS}"
+        return (unsupported("phases", count, _MAX_PARTS, message=message),)
+    confs = [_conf(p, target, target.isa, stacked_parts(p))]
+    # Stacked phases compute a border of blocks that the padding trims; single ones do not.
+    if count < math.prod(p.strides) <= _MAX_UNSTACKED and (any(p.pad_l) or any(p.pad_r)):
+        confs.append(_conf(p, target, target.isa, single_parts(p)))
+    return min(confs, key=lambda conf: conf.seconds(p, target.isa))
+
+
+ALGORITHM = Algorithm("subpixel", (GENERATED,), init_conf)

@@ -1,0 +1,102 @@
+"""The micro-kernel's multiply-add for each type: one row of a table for each.
+
+It works on 32-bit words, and a word of either factor holds one, two or four terms of the sum.
+Words travel as `Vec` whatever their bits mean. `vpmaddubsw` has no row, since it saturates.
+"""
+
+from collections.abc import Callable
+
+import attrs
+
+from primdispatch.core.problem import Problem
+from primdispatch.core.types import BYTE_RANGES
+from primdispatch.host.isa import Isa
+from primdispatch.jit.builder import Builder
+from primdispatch.jit.values import Ptr
+from primdispatch.jit.vectors import IntVec, Vec, Vector
+from primdispatch.kernels.source import Reader
+
+
+@attrs.frozen(repr=False, cache_hash=True)
+class Product:
+    name: str
+    terms: int  # in a word
+    factor: str  # the type that the source's terms have in a word
+    instructions: int  # of one multiply-add
+    multiply_add: Callable[[Builder, Vec, Vec, Vec], Vec]  # of (source, weights, total)
+
+    def __repr__(self) -> str:
+        return self.name
+
+    @property
+    def is_integer(self) -> bool:
+        return self.terms > 1
+
+    @property
+    def is_offset(self) -> bool:
+        """Whether the source's terms are unsigned, so that their zero point is taken off the sums.
+
+        That needs the sum of each column of weights.
+        """
+        return self.factor == "u8"
+
+    def add(self, a: Vec, b: Vec) -> Vec:
+        return (a.bits() + b.bits()).as_bits() if self.is_integer else a + b
+
+    def converter(self, k: Builder, reader: Reader) -> Callable[[Ptr, Ptr, int], None]:
+        """A function of (target, source, count) that converts up to one vector of words."""
+        width = self.terms * k.lanes
+        if not self.is_integer:
+            return lambda target, source, count: k.store(target, k.load(source, count))
+        shorts = reader.zero_point.to_integers().cast("trunc", "i16").picked([0] * width)
+
+        def convert(target: Ptr, source: Ptr, count: int) -> None:
+            terms = k.load_raw(source, count, width)
+            if not self.is_offset:
+                terms = terms.cast("sext" if source.dtype == "s8" else "zext", "i16")
+                terms = terms.apply("sub", shorts) if reader.is_shifted else terms
+            elif source.dtype == "s8":
+                terms = terms.apply("xor", terms.constant("-128"))
+            k.store_raw(target, terms)
+
+        return convert
+
+    def offset(self, reader: Reader) -> IntVec | None:
+        """By how much each of the source's terms is too large."""
+        if not self.is_offset or (reader.dtype == "u8" and not reader.is_shifted):
+            return None
+        return reader.zero_point.to_integers() - BYTE_RANGES[reader.dtype][0]
+
+
+def _pairs(k: Builder, x: Vec, weights: Vec, total: Vec) -> Vec:
+    a, b = (factor.cast("bitcast", "i16", 2 * k.lanes) for factor in (x, weights))
+    sums = total.bits()
+    if k.isa.pair_product:
+        return (sums + sums.intrinsic(k.isa.pair_product, a, b)).as_bits()
+    wide: Vector = a.cast("sext", "i32").apply("mul", b.cast("sext", "i32"))
+    even, odd = (IntVec.of(wide.picked(range(first, 2 * k.lanes, 2))) for first in (0, 1))
+    return (sums + (even + odd)).as_bits()
+
+
+def _vnni(instruction: str) -> Callable[[Builder, Vec, Vec, Vec], Vec]:
+    def multiply_add(k: Builder, x: Vec, weights: Vec, total: Vec) -> Vec:
+        name, sums = f"x86.avx512.{instruction}.{32 * k.lanes}", total.bits()
+        return sums.intrinsic(name, sums, x.bits(), weights.bits()).as_bits()
+
+    return multiply_add
+
+
+FLOATS = Product("f32", 1, "f32", 1, lambda k, x, weights, total: x.fma(weights, total))
+PAIRS = Product("s16 pairs", 2, "s16", 2, _pairs)
+VNNI_PAIRS = Product("VNNI s16 pairs", 2, "s16", 1, _vnni("vpdpwssd"))
+VNNI_QUADS = Product("VNNI u8 x s8", 4, "u8", 1, _vnni("vpdpbusd"))
+
+
+def pairs_for(isa: Isa) -> Product:
+    return VNNI_PAIRS if isa.has_vnni else PAIRS
+
+
+def product_for(p: Problem, isa: Isa) -> Product:
+    if not p.is_integer:
+        return FLOATS
+    return VNNI_QUADS if isa.has_vnni and p.weights_range == BYTE_RANGES["s8"] else pairs_for(isa)

@@ -1,0 +1,72 @@
+"""Where the GEMM's columns go in the destination."""
+
+from collections.abc import Callable, Iterator
+from typing import Protocol
+
+import attrs
+
+from primdispatch.jit.builder import Builder
+from primdispatch.jit.values import Flag, Index, Int, Ptr
+from primdispatch.jit.vectors import IntVec, Vec
+from primdispatch.kernels.epilogue import Epilogue
+from primdispatch.kernels.microkernel import Sums
+from primdispatch.kernels.rows import Block
+
+
+class Results(Protocol):
+    def following(self, dst: Ptr, block: Block) -> Ptr | None:
+        """Where the next block's results start, if they lie in one piece."""
+
+    def writer(
+        self, k: Builder, epilogue: Epilogue, block: Block, column: Index, columns: int
+    ) -> Callable[[Int, Sums], None]:
+        """A function of (tile, sums) for one panel. It is given the tiles in order."""
+
+
+def each_row(
+    k: Builder, epilogue: Epilogue, sums: Sums, is_plain: Flag, count: Int
+) -> Iterator[tuple[Index, list[Vec | IntVec]]]:
+    """Yields (row, its sums): unrolled for a plain tile, else in a loop over `count` rows."""
+
+    def meant(words: list[Vec]) -> list[Vec | IntVec]:
+        return [word.bits() if epilogue.is_integer else word for word in words]
+
+    width = len(sums[0]) * k.lanes
+    for unrolled in (False,) if epilogue.is_long else k.either(is_plain):
+        if unrolled:
+            yield from enumerate(map(meant, sums))
+            continue
+        spill = k.stack(len(sums) * len(sums[0]))
+        for n, vector in enumerate(vector for vectors in sums for vector in vectors):
+            k.store(spill + n * k.lanes, vector)
+        with k.loop(count.at_most(len(sums))) as row:
+            yield row, meant([k.load(spill + (row * width + n)) for n in range(0, width, k.lanes)])
+
+
+@attrs.frozen
+class Channels:
+    """Row i is pixel i of the destination, and the columns are one group's channels."""
+
+    oc: int
+    groups: (
+        int | None
+    )  # that lie side by side in a pixel; None: a matmul's images follow each other
+
+    def following(self, dst: Ptr, block: Block) -> Ptr | None:
+        return dst + (block.first + block.count) * self.oc if self.groups == 1 else None
+
+    def writer(
+        self, k: Builder, epilogue: Epilogue, block: Block, column: Index, columns: int
+    ) -> Callable[[Int, Sums], None]:
+        stride = (self.groups or 1) * self.oc
+        first = block.first if self.groups else block.group * k.arg("pixels") + block.first
+        channel = block.group * self.oc + column if self.groups else column
+
+        def finish(tile: Int, sums: Sums) -> None:
+            left, offset = block.count - tile * block.rows, (first + tile * block.rows) * stride
+            for row, vectors in each_row(k, epilogue, sums, left >= block.rows, left):
+                for n, vector in zip(range(0, columns, k.lanes), vectors, strict=True):
+                    pixel = offset + row * stride
+                    epilogue.store_channels(k, vector, pixel, channel + n, columns - n)
+
+        return finish

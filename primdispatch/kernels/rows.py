@@ -1,0 +1,73 @@
+"""Where the GEMM's rows lie in the source."""
+
+from collections.abc import Callable
+from typing import Protocol
+
+import attrs
+
+from primdispatch.jit.builder import Builder
+from primdispatch.jit.values import Int, Ptr
+from primdispatch.kernels.source import Reader
+
+
+@attrs.frozen
+class Block:
+    """The pixels of a task, in tiles of `rows`."""
+
+    group: Int  # or a matmul's image
+    first: Int
+    count: Int
+    rows: int
+
+    @property
+    def tiles(self) -> Int:
+        return (self.count + (self.rows - 1)) // self.rows
+
+
+class Rows(Protocol):
+    """The values of a pixel's row are `taps` runs of `run` values."""
+
+    @property
+    def taps(self) -> int: ...
+
+    @property
+    def run(self) -> int: ...
+
+    @property
+    def pixel_floats(self) -> int:
+        """Scratch for each pixel."""
+
+    @property
+    def task_floats(self) -> int:
+        """Scratch besides."""
+
+    def locate(
+        self, k: Builder, reader: Reader, scratch: Ptr, block: Block
+    ) -> Callable[[Int, Int], list[Ptr]]:
+        """Prepare the block. The result gives the runs of (tile, tap)."""
+
+
+@attrs.frozen
+class Consecutive:
+    """Row i is source pixel i, so no table is needed."""
+
+    run: int
+    groups: (
+        int | None
+    )  # that lie side by side in a pixel; None: a matmul's images follow each other
+    taps: int = 1
+    pixel_floats: int = 0
+    task_floats: int = 0
+
+    def locate(
+        self, k: Builder, reader: Reader, scratch: Ptr, block: Block
+    ) -> Callable[[Int, Int], list[Ptr]]:
+        stride, rows = (self.groups or 1) * self.run, block.rows
+        group = block.group if self.groups else block.group * k.arg("pixels")
+        corner = reader.array + (block.first * stride + group * self.run)
+
+        def rows_of(tile: Int, tap: Int) -> list[Ptr]:
+            last = block.count - 1
+            return [corner + (tile * rows + m).at_most(last) * stride for m in range(rows)]
+
+        return rows_of
