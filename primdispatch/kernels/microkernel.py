@@ -144,7 +144,7 @@ class MicroKernel:
         terms = self.product.terms
         if reader is None or (reader.dtype == self.product.factor and self.values % terms == 0):
             return lambda rows, start: [row.typed("f32") + start for row in rows]
-        convert, width = self.product.converter(k, reader), terms * k.lanes
+        load, width = self.product.loader(k, reader), terms * k.lanes
         # A last vector overlaps the one before it, which may lie before the piece.
         pitch = round_up(self.piece + 2 * k.lanes, LINE_FLOATS)
         buffer = k.stack(self.rows * pitch // k.lanes + 2) + LINE_FLOATS
@@ -155,7 +155,9 @@ class MicroKernel:
 
             def convert_at(at: Index, count: int = width) -> None:
                 for target, row in zip(targets, rows, strict=True):
-                    convert(target.typed(self.product.factor) + at, row + (first + at), count)
+                    k.store_raw(
+                        target.typed(self.product.factor) + at, load(row + (first + at), count)
+                    )
 
             if self.values <= _UNROLLED_VECTORS * width and self.piece >= self.run:
                 for at in range(0, self.values, width):

@@ -43,23 +43,21 @@ class Product:
     def add(self, a: Vec, b: Vec) -> Vec:
         return (a.bits() + b.bits()).as_bits() if self.is_integer else a + b
 
-    def converter(self, k: Builder, reader: Reader) -> Callable[[Ptr, Ptr, int], None]:
-        """A function of (target, source, count) that converts up to one vector of words."""
-        width = self.terms * k.lanes
+    def loader(self, k: Builder, reader: Reader) -> Callable[[Ptr, int], Vector]:
+        """A function of (source, count) that gives up to one vector of words' terms."""
         if not self.is_integer:
-            return lambda target, source, count: k.store(target, k.load(source, count))
+            return k.load
+        width = self.terms * k.lanes
         shorts = reader.zero_point.to_integers().cast("trunc", "i16").picked([0] * width)
 
-        def convert(target: Ptr, source: Ptr, count: int) -> None:
+        def load(source: Ptr, count: int) -> Vector:
             terms = k.load_raw(source, count, width)
-            if not self.is_offset:
-                terms = terms.cast("sext" if source.dtype == "s8" else "zext", "i16")
-                terms = terms.apply("sub", shorts) if reader.is_shifted else terms
-            elif source.dtype == "s8":
-                terms = terms.apply("xor", terms.constant("-128"))
-            k.store_raw(target, terms)
+            if self.is_offset:
+                return terms.apply("xor", terms.constant("-128")) if source.dtype == "s8" else terms
+            terms = terms.cast("sext" if source.dtype == "s8" else "zext", "i16")
+            return terms.apply("sub", shorts) if reader.is_shifted else terms
 
-        return convert
+        return load
 
     def offset(self, reader: Reader) -> IntVec | None:
         """By how much each of the source's terms is too large."""

@@ -12,16 +12,19 @@ from typing import cast
 import attrs
 
 from primdispatch.arrays import gemm
+from primdispatch.core import implementation
 from primdispatch.core.cost import Work
 from primdispatch.core.counting import ceil_div, round_up
-from primdispatch.core.implementation import Algorithm, Conf, Target
-from primdispatch.core.problem import Problem, Triple
+from primdispatch.core.implementation import Algorithm, Conf, Runner, Target
+from primdispatch.core.problem import Extent, Problem, Triple
 from primdispatch.core.reason import Reason, Refusal, unsupported
 from primdispatch.core.types import inexact_refusals
+from primdispatch.desc.memory import MemoryDesc
 from primdispatch.impls.fft.executor import Executor, Spectra
 
 _MAX_SPECTRA_BYTES = 1 << 30
 _FEW_TAPS = 16  # below this it never wins, so the search for its best block is saved
+_FEW_VALUES = 4096  # up to here the calls take all the time, so f64 is free
 _GROWTHS = (2, 3, 4, 6, 9, 16)  # blocks to try, as multiples of the kernel's span
 # Lengths that the FFT is quick at.
 _LENGTHS = sorted(odd << bits for odd in (1, 3, 5, 9, 15) for bits in range(90))
@@ -65,6 +68,23 @@ def _conf(p: Problem, target: Target, lengths: Triple, outputs: Triple) -> Conf:
     return attrs.evolve(conf, packing_work=attrs.evolve(transforms, calls=20 * p.ic))
 
 
+def _doubled(p: Problem) -> Problem:
+    return attrs.evolve(p, weights=MemoryDesc(p.weights.dims, "f64"))
+
+
+@attrs.frozen
+class _InDoubles:
+    """Transforms spread their rounding over all outputs, so in f32 not even a zero is exact."""
+
+    inner: implementation.Executor
+
+    def scratch_bytes(self, p: Problem, extent: Extent, threads: int) -> int:
+        return self.inner.scratch_bytes(_doubled(p), extent, threads)
+
+    def build(self, p: Problem, threads: int) -> Runner:
+        return self.inner.build(_doubled(p), threads)
+
+
 def _refusals(p: Problem) -> Iterator[Reason]:
     if p.taps == 1:
         yield unsupported("kernel", 1, 2, message="the kernel has 1 tap, want more")
@@ -75,6 +95,15 @@ def _refusals(p: Problem) -> Iterator[Reason]:
 def init_conf(p: Problem, target: Target) -> Conf | Refusal:
     if reasons := tuple(_refusals(p)):
         return reasons
+    if p.src_elements + p.dst_elements > _FEW_VALUES:
+        return _best_conf(p, target)
+    conf = _best_conf(_doubled(p), target)
+    return (
+        attrs.evolve(conf, executor=_InDoubles(conf.executor)) if isinstance(conf, Conf) else conf
+    )
+
+
+def _best_conf(p: Problem, target: Target) -> Conf | Refusal:
     growths = _GROWTHS if p.taps >= _FEW_TAPS else _GROWTHS[:1]
     blocks = dict.fromkeys(_block(p, growth) for growth in growths)
     confs = [_conf(p, target, *block) for block in blocks]

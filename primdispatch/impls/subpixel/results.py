@@ -5,16 +5,18 @@ from typing import NamedTuple
 
 import attrs
 
-from primdispatch.core.counting import ceil_div
+from primdispatch.core.counting import CACHE_LINE, ceil_div
 from primdispatch.core.problem import Triple
 from primdispatch.jit.builder import Builder, Lanes
 from primdispatch.jit.values import Index, Int, Ptr
 from primdispatch.jit.vectors import IntVec, Vec
-from primdispatch.kernels.epilogue import Epilogue
+from primdispatch.kernels.epilogue import DST, Epilogue
 from primdispatch.kernels.microkernel import Sums
 from primdispatch.kernels.results import each_row
 from primdispatch.kernels.rows import Block
 from primdispatch.kernels.tasks import positions_from
+
+_TILES_AHEAD = 2
 
 
 @attrs.frozen
@@ -121,8 +123,18 @@ class _Writer:
             for place, vector in zip(self.places, vectors, strict=True):
                 self.epilogue.store(k, vector, pixel + place.offset, place.per_channel, place.lanes)
             if row == rows - 1:
+                self._prefetch(offset)
                 self.position[0].set(column + row)
                 self.advance()
+
+    def _prefetch(self, offset: Int) -> None:
+        """The lines that a later tile will write, where the runs leave no gaps along a row."""
+        dst, spec = self.k.array(DST, self.epilogue.dtype), self.spec
+        if spec.run == spec.strides[2] * self.channels <= 2 * self.k.lanes:
+            length = self.block.rows * spec.run
+            for place in self.places:
+                for at in range(0, length, CACHE_LINE // dst.itemsize):
+                    self.k.prefetch(dst + (offset + place.offset + (_TILES_AHEAD * length + at)))
 
     def _store_carefully(self, vectors: list[Vec | IntVec]) -> None:
         """At the edges, only some of a block's outputs exist."""

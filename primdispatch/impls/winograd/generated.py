@@ -11,12 +11,13 @@ from primdispatch.core.implementation import Conf, Target
 from primdispatch.core.problem import Extent, Problem
 from primdispatch.desc.dtypes import Array
 from primdispatch.host.isa import Isa
+from primdispatch.impls.winograd.integer import IntegerConvolve, IntegerPacking
 from primdispatch.impls.winograd.kernel import Convolve, TransformWeights, spread_stride
 from primdispatch.jit.pool import Job
 from primdispatch.kernels.epilogue import Epilogue
 from primdispatch.kernels.microkernel import choose_rows, micro_kernel
 from primdispatch.kernels.panels import Panels
-from primdispatch.kernels.products import FLOATS
+from primdispatch.kernels.products import FLOATS, pairs_for
 from primdispatch.kernels.runner import GeneratedExecutor, Tasks
 from primdispatch.kernels.source import Source
 
@@ -61,10 +62,13 @@ def _tile_count(extent: Extent, tile: int) -> int:
     return extent[0] * ceil_div(extent[2], tile) * ceil_div(extent[3], tile)
 
 
-def _cut(packing: _Packing, rows: int, l2_bytes: int, extent: Extent, threads: int) -> Tasks:
+def _cut(
+    packing: _Packing | IntegerPacking, rows: int, l2_bytes: int, extent: Extent, threads: int
+) -> Tasks:
     count = _tile_count(extent, packing.tile)
     panels, positions = packing.panels, (packing.tile + 2) ** 2
-    tile_bytes = 4 * positions * (spread_stride(packing.shape[2]) + panels.width)
+    stride = spread_stride(ceil_div(packing.shape[2], panels.product.terms))
+    tile_bytes = 4 * positions * (stride + panels.width)
     most = (l2_bytes * 9 // 10 - 4 * packing.transformed_size) // tile_bytes
     if most < _MIN_RESIDENT_TILES:
         most = max(_MIN_STREAMED_TILES, l2_bytes * 2 // 3 // tile_bytes)
@@ -80,7 +84,7 @@ def _cut(packing: _Packing, rows: int, l2_bytes: int, extent: Extent, threads: i
         key=lambda n: ceil_div(tile_blocks * n, threads) * (ceil_div(panels.count, n) + 0.3),
     )
     block_panels = ceil_div(panels.count, splits)
-    task_bytes = block * rows * tile_bytes + 4 * (spread_stride(packing.shape[2]) + 32 * positions)
+    task_bytes = block * rows * tile_bytes + 4 * (stride + 32 * positions)
     task_bytes += 4 * block * rows * panels.width
     values = {
         "tiles": count,
@@ -92,17 +96,28 @@ def _cut(packing: _Packing, rows: int, l2_bytes: int, extent: Extent, threads: i
 
 
 def generated_conf(p: Problem, target: Target, isa: Isa, tile: int) -> Conf:
-    panels = Panels.of(p, isa, FLOATS, p.taps, p.ic)
-    packing, count = _Packing(panels, tile), _tile_count(p.extent, tile)
+    packing: _Packing | IntegerPacking
+    kernel: type[Convolve]
+    if p.is_integer:
+        panels = Panels.of(attrs.evolve(p, kernel=(1, 4, 4)), isa, pairs_for(isa), 16, p.ic)
+        packing, kernel = IntegerPacking(panels), IntegerConvolve
+        packing_work = Work(numpy_bytes=40 * p.weights_elements, calls=60)
+    else:
+        panels = Panels.of(p, isa, FLOATS, p.taps, p.ic)
+        packing, kernel = _Packing(panels, tile), Convolve
+        packing_work = Work(bytes=7 * packing.size, threads=target.threads, calls=24)
+    count = _tile_count(p.extent, tile)
     rows = choose_rows(isa, panels.vectors, count)
     cut = functools.partial(_cut, packing, rows, target.l2_bytes)
     tasks = cut(p.extent, target.threads)
     block, tile_blocks = tasks.values["block_tiles"], tasks.values["tile_blocks"]
-    micro = micro_kernel(isa, FLOATS, rows, panels.vectors, 1, p.ic, block // rows, target.l2_bytes)
+    micro = micro_kernel(
+        isa, panels.product, rows, panels.vectors, 1, p.ic, block // rows, target.l2_bytes
+    )
     epilogue, positions = Epilogue.of(p), (tile + 2) ** 2
-    products = p.ic * panels.padded_oc * micro.time_per_product(panels.vectors)
+    products = micro.run * panels.padded_oc * micro.time_per_product(panels.vectors)
     transforms = (
-        14 * round_up(p.ic, isa.lanes) * (tasks.count // tile_blocks) + 16 * panels.padded_oc
+        14 * round_up(micro.run, isa.lanes) * (tasks.count // tile_blocks) + 16 * panels.padded_oc
     )
     resident = 4 * packing.transformed_size < target.l2_bytes * 3 // 4
     streamed = 0 if resident else 4 * packing.transformed_size * tile_blocks
@@ -111,10 +126,10 @@ def generated_conf(p: Problem, target: Target, isa: Isa, tile: int) -> Conf:
         + 2 * epilogue.operations * p.dst_elements
     )
     return Conf(
-        summary=f"F({tile},3) in blocks of {block} tiles",
-        executor=GeneratedExecutor(Convolve(Source.of(p), panels, tile, micro, epilogue), cut),
+        summary=f"F({tile},3) in blocks of {block} tiles" + f", {panels.product}" * p.is_integer,
+        executor=GeneratedExecutor(kernel(Source.of(p), panels, tile, micro, epilogue), cut),
         packing=packing,
-        packing_work=Work(bytes=7 * packing.size, threads=target.threads, calls=24),
+        packing_work=packing_work,
         work=Work(
             flops=flops,
             bytes=target.waiting_bytes(p.data_bytes) + 0.6 * streamed,

@@ -22,9 +22,9 @@ from primdispatch.kernels.source import Reader, Source
 from primdispatch.kernels.tasks import positions_from
 
 
-def spread_stride(ic: int) -> int:
+def spread_stride(words: int) -> int:
     """Between the tiles of one position. Strides of whole pages would share one cache set."""
-    return round_up(ic, LINE_FLOATS) + LINE_FLOATS * (ic % 256 == 0)
+    return round_up(words, LINE_FLOATS) + LINE_FLOATS * (words % 256 == 0)
 
 
 def _combine(coefficients: Sequence[float], vectors: Sequence[Vec]) -> Vec:
@@ -96,8 +96,11 @@ class Convolve:
     def isa(self) -> Isa:
         return self.panels.isa
 
+    def task(self, k: Builder) -> "Task":
+        return Task(k, self)
+
     def emit(self, k: Builder) -> None:
-        task = _Task(k, self)
+        task = self.task(k)
         task.transform_source()
         first = k.index // k.arg("tile_blocks") * k.arg("block_panels")
         for channel, channels in self.panels.each(k, first, first + k.arg("block_panels")):
@@ -105,10 +108,12 @@ class Convolve:
             task.transform_back(channel, channels)
 
 
-class _Task:
+class Task:
     """Scratch holds a run of zeros, `spread` [position][tile][ic], `products` [tile][position][oc]
     for one panel, and the micro-kernel's partial sums.
     """
+
+    plain_panels = 1  # that come before the transformed weights
 
     def __init__(self, k: Builder, spec: Convolve) -> None:
         self.k, self.spec, self.reader = k, spec, Reader(k, spec.source)
@@ -117,17 +122,17 @@ class _Task:
         self.first = k.index % k.arg("tile_blocks") * block
         self.count = (k.arg("tiles") - self.first).at_most(block)
         self.row_tiles = (self.count + (rows - 1)) // rows
-        self.stride = spread_stride(self.ic)
+        self.stride = spread_stride(spec.micro.run)
         self.position_stride = (
             block * self.stride // (2 * LINE_FLOATS) * (2 * LINE_FLOATS) + LINE_FLOATS
         )
-        self.zeros = self.reader.padding(k.scratch, self.stride)
+        self.zeros = self.reader.padding(k.scratch, self.stride * spec.micro.product.terms)
         self.spread = k.scratch + self.stride
         self.products = self.spread + self.position_stride * self.side**2
         self.partial = self.products + block * (self.side**2 * spec.panels.width)
 
     @contextlib.contextmanager
-    def _tiles(self) -> Iterator[tuple[Int, Int, Int, Int]]:
+    def tiles(self) -> Iterator[tuple[Int, Int, Int, Int]]:
         """A loop that gives each tile's index in the block, its image and its first output."""
         k, tile = self.k, self.spec.tile
         sizes = [(k.arg(f"out_{axis}") + (tile - 1)) // tile for axis in "wh"]
@@ -149,14 +154,12 @@ class _Task:
     def transform_source(self) -> None:
         k, side = self.k, self.side
         table = k.stack(side**2).words()
-        with self._tiles() as (index, image, y, x):
+        with self.tiles() as (index, image, y, x):
             with k.loop(side) as row:
                 pixels = self._source_pixels(image, y + row, [x + n for n in range(side)])
                 for column, pixel in enumerate(pixels):
                     k.store_word(table + (row * side + column), pixel)
-            for channel, lanes in self._channel_vectors():
-                target = self.spread + (index * self.stride + channel)
-                self._transform_tile(table, channel, lanes, target)
+            self.transform_tile(table, self.spread + index * self.stride)
         # The micro-kernel takes whole tiles of rows, and stale scratch might hold subnormals.
         with k.loop(side**2) as position:
             start = self.spread + position * self.position_stride
@@ -164,16 +167,18 @@ class _Task:
             with k.loop(stop, self.count * self.stride, k.lanes) as at:
                 k.store(start + at, k.zero)
 
-    def _channel_vectors(self) -> Iterator[tuple[Index, Lanes]]:
+    def transform_tile(self, table: Words, target: Ptr) -> None:
+        """The pixels in `table`."""
         k = self.k
         if self.reader.array.itemsize < k.isa.narrowest_mask:
-            yield from k.pieces(self.ic, k.lanes)
+            for first, count in k.pieces(self.ic, k.lanes):
+                self._transform_channels(table, first, count, target + first)
             return
         with k.loop(self.ic, step=k.lanes) as channel:  # a second copy would be slow to compile
-            yield channel, k.first_lanes(self.ic - channel) if self.ic % k.lanes else None
+            lanes = k.first_lanes(self.ic - channel) if self.ic % k.lanes else None
+            self._transform_channels(table, channel, lanes, target + channel)
 
-    def _transform_tile(self, table: Words, channel: Index, lanes: Lanes, target: Ptr) -> None:
-        """One vector of channels of the pixels in `table`."""
+    def _transform_channels(self, table: Words, channel: Index, lanes: Lanes, target: Ptr) -> None:
         k, side, matrix = self.k, self.side, transforms(self.spec.tile).source
         half = k.stack(side**2)
         for row in range(side):
@@ -191,7 +196,8 @@ class _Task:
 
     def multiply(self, channel: Index, width: int) -> None:
         k, positions, rows = self.k, self.side**2, self.spec.micro.rows
-        panel = k.array(WEIGHTS) + (self.spec.panels.size + channel * (positions * self.ic))
+        start, depth = self.plain_panels * self.spec.panels.size, self.spec.micro.run
+        panel = k.array(WEIGHTS) + (start + channel * (positions * depth))
         with k.loop(positions) as position:
 
             def rows_of(tile: Int, tap: Int) -> list[Ptr]:
@@ -206,7 +212,7 @@ class _Task:
                     for n, vector in enumerate(vectors):
                         k.store(corner + (row * positions * width + n * k.lanes), vector)
 
-            weights = panel + position * (self.ic * width)
+            weights = panel + position * (depth * width)
             vectors = width // k.lanes
             self.spec.micro.sweep(
                 k, vectors, weights, self.row_tiles, self.partial, rows_of, finish
@@ -217,7 +223,7 @@ class _Task:
         matrix, width = transforms(tile).sums, round_up(channels, k.lanes)
         half, oc = k.stack(tile * side), self.spec.panels.oc
         dst = k.array(DST, self.spec.epilogue.dtype)
-        with self._tiles() as (index, image, y, x), k.loop(width, step=k.lanes) as at:
+        with self.tiles() as (index, image, y, x), k.loop(width, step=k.lanes) as at:
             lanes: Lanes = k.first_lanes(channels - at) if channels < width else None
             products = self.products + (index * (side**2 * width) + at)
             for column in range(side):
