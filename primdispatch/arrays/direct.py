@@ -11,6 +11,7 @@ import numpy as np
 from primdispatch.arrays.blocked import converted
 from primdispatch.core.counting import ceil_div
 from primdispatch.core.problem import Problem, Triple
+from primdispatch.core.types import F32
 from primdispatch.desc.dtypes import Array
 
 
@@ -59,6 +60,12 @@ def direct_gradient(p: Problem, src: Array, diff_dst: Array, totals: Array) -> N
 
 def bias_gradient(diff_dst: Array, dtype: np.dtype[np.generic]) -> Array:
     with np.errstate(all="ignore"):
+        # Adding whole rows in f32 first is several times quicker, and short enough to be accurate.
+        if (
+            diff_dst.dtype == dtype == np.float32
+            and 1 < diff_dst.shape[2] <= F32.longest_running_sum // 2
+        ):
+            diff_dst = diff_dst.sum(axis=2, keepdims=True)
         return converted(np.einsum("ndhwc->c", diff_dst, dtype=np.float64, casting="unsafe"), dtype)
 
 

@@ -61,21 +61,28 @@ class Parts:
         for index, (part, packing) in enumerate(zip(self.parts, self.packings, strict=True)):
             if packing.size:
                 view = part_weights(weights, part, self.strides, self.dilation)
-                runs, length = runs_of(part, *self.shape[:2])
-                channels = _like(weights, packing.shape)
-                columns = channels.reshape(len(view), runs, -1, *packing.shape[2:])
-                columns[:, :, length:] = 0
-                columns[:, :, :length].reshape(view.shape)[...] = view
-                packing.pack(channels, self.piece(packed, index), threads)
+                packing.pack(
+                    self._channels(view, part, packing.shape), self.piece(packed, index), threads
+                )
 
-
-def _like(weights: Array, shape: Shape) -> Array:
-    """Room whose innermost axis is a long one, which `weights` has nearly in order too."""
-    by_outputs = shape[2] == 1 or (weights.shape[1] > 1 and weights.strides[1] < weights.strides[2])
-    order = (0, 3, 4, 5, 2, 1) if by_outputs else (0, 1, 3, 4, 5, 2)
-    return np.empty([shape[axis] for axis in order], weights.dtype).transpose(np.argsort(order))
+    def _channels(self, view: Array, part: Part, shape: Shape) -> Array:
+        if shape[1] == self.shape[1] and view.size == math.prod(shape):
+            return view[:, 0, 0, 0]
+        runs, length = runs_of(part, *self.shape[:2])
+        # NumPy is quick if the innermost axis is a long one, which the view has nearly in order.
+        order = (
+            (0, 3, 4, 5, 2, 1)
+            if shape[2] == 1 or view.strides[4] < view.strides[5]
+            else (0, 1, 3, 4, 5, 2)
+        )
+        channels = np.zeros([shape[axis] for axis in order], view.dtype).transpose(
+            np.argsort(order)
+        )
+        columns = channels.reshape(len(view), runs, -1, *shape[2:])
+        columns[:, :, :length].reshape(view.shape)[...] = view
+        return channels
 
 
 def packing_work(p: Problem, confs: list[Conf]) -> Work:
-    gathering = Work(numpy_bytes=14 * p.weights_elements, calls=20 * len(confs))
+    gathering = Work(numpy_bytes=6 * p.weights_elements, calls=20 * len(confs))
     return total([gathering, *(conf.packing_work for conf in confs)])

@@ -180,6 +180,15 @@ class Builder:
         raw = Vector(self.code, "", pointer.element).splat(scalar)
         return as_floats(STORAGE[pointer.dtype].widen(raw))
 
+    def gather(self, pointer: Ptr, step: Int, count: Int) -> Vec:
+        """Values that lie `step` apart. Lanes from `count` on repeat the last of them."""
+        raw = Vector(self.code, "poison", pointer.element)
+        for lane in range(self.lanes):
+            scalar = self.code.assign(f"load {pointer.element}, {pointer}, align 1")
+            raw = raw.like(f"insertelement {raw}, {pointer.element} {scalar}, i32 {lane}")
+            pointer = self.select(count > lane + 1, pointer + step, pointer)
+        return as_floats(STORAGE[pointer.dtype].widen(raw))
+
     def load_raw(self, pointer: Ptr, lanes: Lanes = None, count: int | None = None) -> Vector:
         """A vector of the stored bits. It may have another length than the ISA's."""
         zero = Vector(self.code, "zeroinitializer", pointer.element, count)

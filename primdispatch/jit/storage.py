@@ -7,6 +7,7 @@ import attrs
 from primdispatch.jit.vectors import IntVec, Vec, Vector
 
 _LARGEST_F32_IN_S32 = float(2**31 - 128)
+_ROUNDER = 1.5 * 2**23  # adding it leaves the nearest integer in the low bits
 
 
 @attrs.frozen
@@ -40,15 +41,15 @@ def _integers(bits: int, signed: bool) -> Storage:
     def narrow(value: Vec | IntVec) -> Vector:
         """It saturates, and takes NaN as 0."""
         if isinstance(value, IntVec):
-            whole = value if bits == 32 else value.clamped(low, high)
-        else:
-            top = min(high, _LARGEST_F32_IN_S32)
-            inside = value.is_nan().select(value.lift(0), value)
-            inside = (inside < low).select(inside.lift(low), inside)
-            whole = (inside > top).select(inside.lift(top), inside).rounded().to_integers()
-            if top < high:
-                whole = (value > top).select(whole.lift(high), whole)
-        return whole if bits == 32 else whole.cast("trunc", f"i{bits}")
+            return value if bits == 32 else value.clamped(low, high).cast("trunc", f"i{bits}")
+        top = min(high, _LARGEST_F32_IN_S32)
+        inside = value.is_nan().select(value.lift(0), value) if signed else value
+        inside = (inside > low).select(inside, inside.lift(low))
+        inside = (inside < top).select(inside, inside.lift(top))
+        if bits < 32:
+            return (inside + _ROUNDER).bits().cast("trunc", f"i{bits}")
+        whole = inside.rounded().to_integers()
+        return (value > top).select(whole.lift(high), whole)
 
     return Storage(widen, narrow)
 

@@ -4,14 +4,14 @@
 
 A row is `taps` runs of `run` contiguous values, wherever the caller says that they are. The caller
 gives whole tiles, so it repeats a real row where it has too few. The destination is its business.
-Rows that are not yet in the product's form are converted, a run at a time, into a buffer in L1.
+Rows that are not yet in the product's form are converted, a little at a time, into a buffer in L1.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 import attrs
 
-from primdispatch.core.counting import LINE_FLOATS, ceil_div, even_block, round_up
+from primdispatch.core.counting import CACHE_LINE, LINE_FLOATS, ceil_div, even_block, round_up
 from primdispatch.core.types import F32
 from primdispatch.host.isa import Isa
 from primdispatch.jit.builder import Builder, Var
@@ -23,7 +23,7 @@ from primdispatch.kernels.source import Reader
 Sums = list[list[Vec]]  # [row][vector]
 
 _PRODUCTS_PER_TURN = 48  # of the unrolled loop; more only takes longer to compile
-_UNROLLED_VECTORS = 3  # a run this short is converted with no loop
+_CONVERTED_WORDS = 64  # of each row at once; more would be pushed out of L1 by the weights
 _PREFETCH_FLOATS = 256  # from L2 into L1; worth 6% on Skylake, at any distance from 64 to 512
 _PAIR = 2 * LINE_FLOATS  # every other line will do, and leaves more of a shared core to the sums
 
@@ -114,9 +114,9 @@ class MicroKernel:
             with k.loop(tiles) as tile:
                 totals = self.zeros(k, vectors)
                 with k.loop(tap_stop, tap) as t:
-                    rows = as_words(rows_of(tile, t), start)
                     weights = chunk + (t - tap) * (self.run * width)
-                    self.multiply(k, totals, rows, weights, length, streams)
+                    for rows, done, count in as_words(rows_of(tile, t), start, length):
+                        self.multiply(k, totals, rows, weights + done * width, count, streams)
                 if not self.is_chunked:
                     finish(tile, values_of(totals))
                     return
@@ -139,35 +139,42 @@ class MicroKernel:
 
     def _converter(
         self, k: Builder, reader: Reader | None
-    ) -> Callable[[list[Ptr], Int], list[Ptr]]:
-        """A function that gives, as words, the piece of each row that starts at a word."""
-        terms = self.product.terms
-        if reader is None or (reader.dtype == self.product.factor and self.values % terms == 0):
-            return lambda rows, start: [row.typed("f32") + start for row in rows]
-        load, width = self.product.loader(k, reader), terms * k.lanes
-        # A last vector overlaps the one before it, which may lie before the piece.
-        pitch = round_up(self.piece + 2 * k.lanes, LINE_FLOATS)
-        buffer = k.stack(self.rows * pitch // k.lanes + 2) + LINE_FLOATS
+    ) -> Callable[[list[Ptr], Int, Index], Iterator[tuple[list[Ptr], Index, Index]]]:
+        """A function of (rows, first word, words) that yields (words of each row, done, count)."""
+        product = self.product
+        if reader is None or (reader.dtype == product.factor and self.values % product.terms == 0):
+            return lambda rows, start, length: iter(
+                [([row.typed("f32") + start for row in rows], 0, length)]
+            )
+        load, width = product.loader(k, reader), product.terms * k.lanes
+        pitch = _CONVERTED_WORDS + 2 * LINE_FLOATS
+        buffer = k.stack(self.rows * pitch // k.lanes) + LINE_FLOATS
+        words = [buffer + m * pitch for m in range(self.rows)]
 
-        def as_words(rows: list[Ptr], start: Int) -> list[Ptr]:
-            targets = [buffer + m * pitch for m in range(self.rows)]
-            first = start * terms if self.piece < self.run else 0
+        def convert(rows: list[Ptr], at: Index, count: int) -> None:
+            for target, row in zip(words, rows, strict=True):
+                k.store_raw(target.typed(product.factor) + at, load(row + at, count))
 
-            def convert_at(at: Index, count: int = width) -> None:
-                for target, row in zip(targets, rows, strict=True):
-                    k.store_raw(
-                        target.typed(self.product.factor) + at, load(row + (first + at), count)
-                    )
-
-            if self.values <= _UNROLLED_VECTORS * width and self.piece >= self.run:
+        def as_words(
+            rows: list[Ptr], start: Int, length: Index
+        ) -> Iterator[tuple[list[Ptr], Index, Index]]:
+            if self.run <= min(_CONVERTED_WORDS, self.piece):
                 for at in range(0, self.values, width):
-                    convert_at(at, self.values - at)
-            else:
-                count = k.integer(self.values - first).at_most(self.piece * terms)
-                with k.loop(count, step=width) as done:
-                    is_even = self.values % width == self.piece % k.lanes == 0
-                    convert_at(done if is_even else done.at_most(count - width))
-            return targets
+                    convert(rows, at, self.values - at)
+                yield words, 0, length
+                return
+            step = _CONVERTED_WORDS // self.unroll * self.unroll
+            with k.loop(length, step=step) as done:
+                first, count = (start + done) * product.terms, (length - done).at_most(step)
+                values = (self.values - first).at_most(count * product.terms)
+                sources = [row + first for row in rows]
+                with k.loop(values, step=width) as filled:
+                    # The last vector overlaps the one before it, which may be an earlier step's.
+                    convert(sources, filled.at_most(values - width), width)
+                for source in sources:
+                    for ahead in range(0, step * product.terms, CACHE_LINE // source.itemsize):
+                        k.prefetch(source + (step * product.terms + ahead))
+                yield words, done, count
 
         return as_words
 

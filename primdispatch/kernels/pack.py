@@ -7,6 +7,7 @@ from collections.abc import Callable
 import attrs
 import numpy as np
 
+from primdispatch.arrays.buffers import Shape
 from primdispatch.core.counting import ceil_div
 from primdispatch.core.types import SMALLEST_WEIGHT
 from primdispatch.desc.dtypes import NAMES, Array
@@ -20,31 +21,31 @@ from primdispatch.kernels.products import Product
 from primdispatch.kernels.reorder import load_transposed
 
 _TYPES = {dtype: name for dtype, name in NAMES.items() if name in STORAGE} | {np.dtype("i2"): "s16"}
-# The orders that are read as they are, as permutations of (g, oc, ic, kd, kh, kw).
-_TAPS_FIRST, _OUTPUTS_LAST, _TAPS_LAST = (0, 1, 3, 4, 5, 2), (0, 3, 4, 5, 2, 1), (0, 1, 2, 3, 4, 5)
+# Dense orders of (g, oc, ic, kd, kh, kw), with t for the taps. Any other is gathered.
+_ORDERS = {"goti": (0, 1, 3, 4, 5, 2), "gtio": (0, 3, 4, 5, 2, 1), "goit": (0, 1, 2, 3, 4, 5)}
+_READERS = {"goti": "transpose", "gtio": "copy", "goit": "transpose"}
 _ROWS_AHEAD = 12
 
 
 def pack_panels(
     isa: Isa, product: Product, width: int, run: int, weights: Array, packed: Array, threads: int
 ) -> None:
-    if weights.dtype not in _TYPES:
-        weights = weights.astype(np.float32)
-    for order in (_TAPS_FIRST, _OUTPUTS_LAST, _TAPS_LAST):
-        if weights.transpose(order).flags.c_contiguous:
-            break
-    else:
-        weights = np.ascontiguousarray(weights)
-    spec = _Pack(isa, product, _TYPES[weights.dtype], order is _OUTPUTS_LAST)
-    _job(spec, weights.shape, width, run, order is _TAPS_LAST, threads)(weights, packed)
+    if weights.dtype not in _TYPES or not weights.flags.aligned:
+        weights = weights.astype(weights.dtype if weights.dtype in _TYPES else np.float32)
+    order = next(
+        (name for name, axes in _ORDERS.items() if weights.transpose(axes).flags.c_contiguous), ""
+    )
+    spec = _Pack(isa, product, _TYPES[weights.dtype], _READERS.get(order, "gather"))
+    steps = tuple(stride // weights.itemsize for stride in weights.strides)
+    _job(spec, weights.shape, steps, order, width, run, threads)(weights, packed)
 
 
 @functools.lru_cache(maxsize=48)
 def _job(
-    spec: "_Pack", shape: tuple[int, ...], width: int, run: int, taps_last: bool, threads: int
+    spec: "_Pack", shape: Shape, steps: Shape, order: str, width: int, run: int, threads: int
 ) -> Callable[[Array, Array], None]:
     groups, oc, depth, product = shape[0], shape[1], math.prod(shape[2:]), spec.product
-    ic, panels = shape[2] if taps_last else depth, ceil_div(oc, width)
+    ic, panels = depth if order == "goti" else shape[2], ceil_div(oc, width)
     values = {
         "oc": oc,
         "ic": ic,
@@ -53,6 +54,8 @@ def _job(
         "panels": panels,
         "run": run,
         "rows": depth // run * ceil_div(run, product.terms) + product.is_offset,
+        **{f"step_{axis}": step for axis, step in zip("goidhw", steps, strict=True)},
+        **{f"size_{axis}": size for axis, size in zip("dhw", shape[3:], strict=True)},
     }
     tasks, task_bytes = groups * panels, 4 * spec.isa.lanes * depth * product.is_integer
     job = Job(spec, values, tasks=tasks, threads=threads, task_bytes=task_bytes)
@@ -66,7 +69,7 @@ class _Pack:
     isa: Isa
     product: Product
     dtype: str
-    outputs_last: bool  # [tap][ic][oc]; else [oc][ic][tap]
+    reader: str
 
     def emit(self, k: Builder) -> None:
         oc, depth = k.arg("oc"), k.arg("ic") * k.arg("taps")
@@ -74,7 +77,7 @@ class _Pack:
         group, panel = divmod(k.index, k.arg("panels"))
         first = panel * k.arg("width")
         width = (padded_oc - first).at_most(k.arg("width"))
-        source = k.array(0, self.dtype) + group * oc * depth
+        source = k.array(0, self.dtype) + group * k.arg("step_g")
         target = k.array(1) + (group * padded_oc + first) * k.arg("rows")
 
         with k.loop(width, step=k.lanes) as channel:
@@ -86,7 +89,9 @@ class _Pack:
                     is_tiny = abs(vector) < SMALLEST_WEIGHT["f32"]
                     k.store(target + (row * width + channel), is_tiny.select(k.zero, vector))
 
-            read = self._copy if self.outputs_last else self._transpose
+            read = {"copy": self._copy, "transpose": self._transpose, "gather": self._gather}[
+                self.reader
+            ]
             read(k, source, first + channel, depth, put)
             if self.product.is_integer:
                 self._join(k, target + channel, width, depth)
@@ -114,6 +119,22 @@ class _Pack:
                 wraps = tap.get().equals(taps - 1)
                 row.set(row.get() + k.select(wraps, ic + 1 - depth, ic))
                 tap.set(k.select(wraps, k.integer(0), tap.get() + 1))
+
+    def _gather(
+        self, k: Builder, source: Ptr, channel: Int, depth: Int, put: Callable[[Int, Vec], None]
+    ) -> None:
+        with k.loop(k.arg("ic")) as i:
+            row = Var(i)
+            with (
+                k.loop(k.arg("size_d")) as z,
+                k.loop(k.arg("size_h")) as y,
+                k.loop(k.arg("size_w")) as x,
+            ):
+                at = source
+                for axis, index in zip("oidhw", (channel, i, z, y, x), strict=True):
+                    at += index * k.arg(f"step_{axis}")
+                put(row.get(), k.gather(at, k.arg("step_o"), k.arg("oc") - channel))
+                row.set(row.get() + k.arg("ic"))
 
     def _join(self, k: Builder, column: Ptr, width: Int, depth: Int) -> None:
         """From the rows in scratch to words, whose first term has the lowest bits."""
