@@ -54,8 +54,7 @@ class Recipe:
             kernel, bias = self._folded(kernel, bias, *norm)
         planner = pdx.plan_conv_transpose if transposed else pdx.plan_conv
         options |= {"layout": "channels_last", "post_ops": self.post_ops, "threads": threads}
-        plan: pdx.Plan = planner(src, kernel, bias, **options, **dict(self.choices))
-        return plan
+        return planner(src, kernel, bias, **options, **dict(self.choices))
 
     def _folded(
         self, kernel: Any, bias: Any, gain: Any, offset: Any, mean: Any, variance: Any
@@ -81,17 +80,13 @@ class Layer:
         self._plans: dict[tuple[tuple[int, ...], int], pdx.Plan] = {}
         self.latest: pdx.Plan | None = None
 
-    def run(self, weights: Sequence[Any], src: Array, *operands: Array) -> Array:
+    def run(self, weights: Sequence[Any], src: Array, *operands: Array) -> Any:
         """With a `Sum`, the last operand is overwritten by the result."""
         key = src.shape, torch.get_num_threads()
         self.latest = plan = self._plans.get(key) or self._plan(weights, src, key[1])
-        result: Array
         if self._adds_in_place:
-            *others, out = operands
-            result = plan(src, out, others) if others else plan(src, out)
-        else:
-            result = plan(src, None, operands) if operands else plan(src)
-        return result
+            return plan(src, operands[-1], operands[:-1])
+        return plan(src, None, operands)
 
     def _plan(self, weights: Sequence[Any], src: Array, threads: int) -> pdx.Plan:
         kept = [(key, plan) for key, plan in self._plans.items() if key[1] == threads]

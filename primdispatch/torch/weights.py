@@ -11,7 +11,6 @@ from torch.fx import GraphModule, Node
 from torch.utils.weak import WeakIdKeyDictionary
 
 from primdispatch import Plan
-from primdispatch.desc.dtypes import Array
 from primdispatch.torch.layer import Layer, Recipe
 from primdispatch.torch.nodes import mutates, schema
 from primdispatch.torch.patterns import Match
@@ -23,7 +22,7 @@ class Converted(Protocol):
     @property
     def latest(self) -> Plan | None: ...
 
-    def run(self, *arguments: Any) -> Array: ...
+    def run(self, *arguments: Any) -> Any: ...
 
 
 class Weights(Protocol):
@@ -38,7 +37,7 @@ class FrozenLayer(Layer):
         super().__init__(recipe)
         self._weights = weights
 
-    def run(self, *arrays: Any) -> Array:
+    def run(self, *arrays: Any) -> Any:
         return super().run(self._weights, *arrays)
 
 
@@ -96,7 +95,7 @@ class WatchedLayer:
     def latest(self) -> Plan | None:
         return self._last.layer.latest if self._last else None
 
-    def run(self, *arguments: Any) -> Array:
+    def run(self, *arguments: Any) -> Any:
         weights, *arrays = arguments
         tensors = [tensor for tensor in weights if tensor is not None]
         outline = tensors[0].shape, *[0 if t.is_inference() else t._version for t in tensors]
@@ -105,8 +104,7 @@ class WatchedLayer:
         if not (packed and packed.outline == outline and packed.fingerprint.equal(fingerprint)):
             packed = _Packed(outline, fingerprint, Layer(self._recipe))
         self._by_kernel[tensors[0]] = self._last = packed
-        result: Array = packed.layer.run(weights, *arrays)
-        return result
+        return packed.layer.run(weights, *arrays)
 
 
 class Watched:
