@@ -1,7 +1,7 @@
 """A primitive fitted to a caller's arrays: what single calls and plans share."""
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
@@ -12,8 +12,9 @@ from primdispatch.api.describe_conv import (
     describe_forward,
 )
 from primdispatch.api.describe_matmul import describe_matmul
-from primdispatch.api.inputs import as_output, expect
+from primdispatch.api.inputs import expect
 from primdispatch.api.operands import binaries, fitted
+from primdispatch.api.placement import as_operand, as_output
 from primdispatch.arrays.blocked import converted
 from primdispatch.arrays.buffers import Shape, aligned_empty
 from primdispatch.desc import checks
@@ -24,6 +25,9 @@ from primdispatch.dispatch import verbose
 from primdispatch.dispatch.constants import Values
 from primdispatch.dispatch.primitive import primitive_for
 from primdispatch.errors import InvalidArguments
+from primdispatch.gpu.arrays import DeviceArray, on_host
+from primdispatch.gpu.libraries import empty_like
+from primdispatch.gpu.strides import dense
 
 _DESCRIBE: dict[str, Callable[[Request], Description]] = {
     "conv": describe_forward,
@@ -40,7 +44,7 @@ class Call:
         desc, usage = description.desc, description.usage
         self.request, self.views = request, description.views
         self.primitive = primitive_for(desc, description.attr, usage)
-        self.execution = self.primitive.execution
+        self.execution, self.engine = self.primitive.execution, description.attr.engine
         self.run_unpacked = verbose.timed(self.execution.run_unpacked, self.primitive.report)
         self.is_dense = not (usage.irregular_src or usage.irregular_dst)
         self.binaries = binaries(description.post_ops)
@@ -53,6 +57,7 @@ class Call:
         order = self._stored_order(len(self.out_shape))
         self._stored_shape = tuple(self.out_shape[axis] for axis in order)
         self._from_stored = tuple(map(order.index, range(len(order))))
+        self._out_strides = self.dense_strides(self.out_shape, self.out_dtype)
 
     def weights_view(self, weights: Array) -> Array:
         if weights.dtype != self._weights_dtype:
@@ -63,10 +68,14 @@ class Call:
         if bias is None:
             return None
         if bias.dtype != self._bias_dtype:
-            given, bias = bias, converted(bias, self._bias_dtype)
+            given = on_host(bias) if self._bias_dtype.kind == "i" else bias
+            bias = converted(given, self._bias_dtype)
             if bias.dtype.kind == "i" and (bias != given).any():
                 raise InvalidArguments("an integer bias must fit s32; give it as floats instead")
         return self.views.bias(bias)
+
+    def as_operand(self, name: str, value: Any) -> Array:
+        return as_operand(name, value, self.engine)
 
     def operand_views(self, operands: Sequence[Array]) -> list[Array]:
         return [self.views.operand(a) for a in fitted(operands, self.binaries, self.out_shape)]
@@ -77,22 +86,21 @@ class Call:
             if name in values:
                 check_zero_point(name, values[name], tensor.dtype)
 
-    def output(self, out: Any) -> Array:
+    def output(self, out: Any, src: Any = None) -> Array:
+        """A new one is where `src` is."""
         if out is not None:
-            array = as_output("out", out)
+            array = as_output("out", out, self.engine)
             expect("out", array, self.out_shape, self.out_dtype)
             return array
         if self.needs_out:
             raise InvalidArguments("out is missing: a Sum post-op adds what it holds")
+        if type(src) is DeviceArray:
+            return cast(Array, empty_like(src, self.out_shape, self.out_dtype, self._out_strides))
         return aligned_empty(self._stored_shape, self.out_dtype).transpose(self._from_stored)
 
     def dense_strides(self, shape: Shape, dtype: np.dtype[Any]) -> tuple[int, ...]:
         """Of an array that is stored in the same order as the result, with or without a batch."""
-        strides, step = [0] * len(shape), dtype.itemsize
-        for axis in reversed(self._stored_order(len(shape))):
-            strides[axis] = step
-            step *= shape[axis]
-        return tuple(strides)
+        return dense(shape, dtype.itemsize, self._stored_order(len(shape)))
 
     def _stored_order(self, ndim: int) -> list[int]:
         return sorted(range(ndim), key=lambda axis: axis - ndim == self._innermost)

@@ -22,6 +22,10 @@ def is_tensor(value: object) -> bool:
 def as_array(name: str, value: Any, *, detach: bool = False) -> Array:
     """A view of real numbers. `detach` allows a tensor that needs a gradient."""
     array: Array = value if type(value) is np.ndarray else _converted(name, value, detach)
+    return checked_real(name, value, array)
+
+
+def checked_real(name: str, value: Any, array: Array) -> Array:
     if (array.dtype.kind not in "fiub" and array.dtype != _BF16) or array.dtype.itemsize > 8:
         got = checks.shown(value) if array.dtype.kind == "O" else array.dtype
         raise InvalidArguments(f"{name} must hold real numbers of at most 64 bits, got {got}")
@@ -44,10 +48,14 @@ def _converted(name: str, value: Any, detach: bool) -> Array:
         raise InvalidArguments(f"{name} is not an array: {error}") from error
 
 
+def check_gradient(name: str, tensor: Any, detach: bool) -> None:
+    if tensor.requires_grad and not detach and sys.modules["torch"].is_grad_enabled():
+        raise InvalidArguments(f"{name} needs a gradient, which is not recorded; detach it")
+
+
 def _from_tensor(name: str, tensor: Any, detach: bool) -> Array:
     torch = sys.modules["torch"]
-    if tensor.requires_grad and not detach and torch.is_grad_enabled():
-        raise InvalidArguments(f"{name} needs a gradient, which is not recorded; detach it")
+    check_gradient(name, tensor, detach)
     try:
         tensor = tensor.detach().resolve_neg()
         if tensor.dtype == torch.bfloat16:
@@ -71,9 +79,14 @@ def as_output(name: str, value: Any) -> Array:
     array = as_array(name, value)
     if not array.flags.writeable:
         raise InvalidArguments(f"{name} is read-only")
-    if not array.flags.c_contiguous and _may_overlap_itself(array):
-        raise InvalidArguments(f"{name} has strides {array.strides}, so its elements share memory")
+    if not array.flags.c_contiguous:
+        check_distinct(name, array)
     return array
+
+
+def check_distinct(name: str, array: Array) -> None:
+    if array.size and _may_overlap_itself(array):
+        raise InvalidArguments(f"{name} has strides {array.strides}, so its elements share memory")
 
 
 def _may_overlap_itself(array: Array) -> bool:
@@ -90,10 +103,6 @@ def expect(name: str, array: Array, shape: tuple[int, ...], dtype: np.dtype[Any]
         raise InvalidArguments(f"{name} has shape {array.shape}, expected {shape}")
     if array.dtype != dtype:
         raise InvalidArguments(f"{name} has dtype {array.dtype}, expected {dtype}")
-
-
-def as_operand(name: str, value: Any) -> Array:
-    return as_array(name, value, detach=True)
 
 
 def returned(result: Array, src: Any, out: Any) -> Any:

@@ -1,5 +1,6 @@
 """Running an operation once, and remembering how for the next call like it."""
 
+import functools
 from collections.abc import Hashable
 from typing import Any
 
@@ -7,8 +8,8 @@ import numpy as np
 
 from primdispatch.api.call import Call, per_call_values, placeholders
 from primdispatch.api.describe import Form, Options, Request
-from primdispatch.api.inputs import as_array, as_operand, returned
 from primdispatch.api.operands import NO_OPERANDS, binaries, operand_arrays
+from primdispatch.api.placement import ANYWHERE, as_operand, as_source, following, returned
 from primdispatch.desc.dtypes import Array
 from primdispatch.desc.post_ops import Binary, Eltwise, Sum, as_post_ops
 from primdispatch.desc.quantisation import PER_CALL
@@ -34,11 +35,13 @@ def run_once(
     out: Any,
 ) -> Any:
     """`names` are the caller's for the source and the weights."""
-    source, kernel = as_array(names[0], src), as_operand(names[1], weights)
-    offsets = None if bias is None else as_operand("bias", bias)
+    source = as_source(names[0], src, ANYWHERE)
+    options = following(names[0], source, options)
     attr, arrays, values = options.attr, [], AS_PLANNED
+    read = functools.partial(as_operand, engine=attr.get("engine"))
+    kernel, offsets = read(names[1], weights), None if bias is None else read("bias", bias)
     if "post_ops" in attr or operands is not NO_OPERANDS:
-        arrays = operand_arrays(operands, binaries(as_post_ops(attr.get("post_ops"))), as_operand)
+        arrays = operand_arrays(operands, binaries(as_post_ops(attr.get("post_ops"))), read)
     if not PER_CALL.keys().isdisjoint(attr):
         values = per_call_values({name: attr[name] for name in PER_CALL if name in attr})
         options = options._replace(attr={**attr, **placeholders(values)})
@@ -46,7 +49,8 @@ def run_once(
     if values:
         call.check_zero_points(values)
     views = call.operand_views(arrays) if arrays else arrays
-    kernel, offsets, result = call.weights_view(kernel), call.bias_view(offsets), call.output(out)
+    kernel, offsets = call.weights_view(kernel), call.bias_view(offsets)
+    result = call.output(out, source)
     target, as_described = call.views.dst(result), out is None and call.is_dense
     call.run_unpacked(call.views.src(source), kernel, offsets, target, views, values, as_described)
     if not as_described:

@@ -11,8 +11,9 @@ import numpy as np
 from primdispatch.api import stored_plan
 from primdispatch.api.call import Call, per_call_values, placeholders
 from primdispatch.api.describe import Form, Options, Request, attr_of
-from primdispatch.api.inputs import as_array, as_operand, expect, returned
+from primdispatch.api.inputs import expect
 from primdispatch.api.operands import NO_OPERANDS, operand_arrays
+from primdispatch.api.placement import as_source, returned
 from primdispatch.desc import checks
 from primdispatch.desc.dtypes import NUMPY_DTYPES, Array
 from primdispatch.desc.memory import Packing
@@ -53,7 +54,7 @@ class Plan:
         if packed is None:
             packed = execution.pack(call.weights_view(layer.weights))
             layer.packed[execution.packing] = packed
-        self._packed, self._bias = packed, call.bias_view(layer.bias)
+        self._packed, self._bias = packed, execution.keep(call.bias_view(layer.bias))
         self._run = verbose.timed(execution.run, self.explain())
         self._variants: dict[Hashable, Plan] = {}
 
@@ -116,12 +117,12 @@ class Plan:
             self._shortcut(src, result, *operands)
             return result
 
-        call, source = self._call, as_array("src", src)
+        call, source = self._call, as_source("src", src, self._call.engine)
         expect("src", source, call.request.src.shape, call.request.src.dtype)
-        arrays = operand_arrays(operands, call.binaries, as_operand)
+        arrays = operand_arrays(operands, call.binaries, call.as_operand)
         views, values = call.operand_views(arrays), per_call_values(quantisation)
         call.check_zero_points(values)
-        plan, result = self._variant(arrays, values), call.output(out)
+        plan, result = self._variant(arrays, values), call.output(out, source)
         target = call.views.dst(result)
         plan._run(call.views.src(source), plan._packed, plan._bias, target, views, values)
         call.views.write_back(target, result)

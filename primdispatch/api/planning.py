@@ -3,8 +3,9 @@
 from typing import Any
 
 from primdispatch.api.describe import Form, Options
-from primdispatch.api.inputs import as_operand
+from primdispatch.api.placement import ANYWHERE, as_operand, as_source, following
 from primdispatch.api.plan import Layer, Plan
+from primdispatch.gpu.arrays import on_host
 
 
 def plan_conv(
@@ -78,9 +79,11 @@ def plan_matmul(a: Any, b: Any, bias: Any = None, **attr: Any) -> Plan:
 
 
 def _plan(names: tuple[str, str], src: Any, weights: Any, bias: Any, options: Options) -> Plan:
-    source = Form.of(as_operand(names[0], src))
+    source = as_source(names[0], src, ANYWHERE, detach=True)
+    options = following(names[0], source, options)
+    engine = options.attr.get("engine")
     layer = Layer(
-        as_operand(names[1], weights).copy(order="K"),
-        None if bias is None else as_operand("bias", bias).copy(),
+        on_host(as_operand(names[1], weights, engine)).copy(order="K"),
+        None if bias is None else on_host(as_operand("bias", bias, engine)).copy(),
     )
-    return Plan(source, layer, options)
+    return Plan(Form.of(source), layer, options)

@@ -10,6 +10,7 @@ from primdispatch.core.problem import Extent, Layout, Problem, Triple
 from primdispatch.core.reason import Refusal
 from primdispatch.desc.dtypes import Array
 from primdispatch.desc.memory import Packing
+from primdispatch.host.gpu import Gpu
 from primdispatch.host.isa import Isa
 
 GENERATED = "generated"  # in `Algorithm.executors`: one entry for each row of the ISA table
@@ -31,6 +32,7 @@ class Target:
     threads: int
     l2_bytes: int
     max_scratch: int  # for choices that smaller bands cannot undo
+    gpu: Gpu | None = None  # on a GPU engine
 
     def waiting_bytes(self, nbytes: float) -> float:
         """Of this much data, the part that generated code waits for: more once it outgrows L2."""

@@ -8,6 +8,7 @@ from primdispatch.desc.attr import Attr
 from primdispatch.desc.conv import FORWARD
 from primdispatch.desc.memory import format_of
 from primdispatch.desc.tags import parse_tag
+from primdispatch.dispatch.gpu_entries import is_gpu
 
 _LISTED = ("winograd", "indirect_gemm", "im2col_gemm")
 _WINOGRAD_MAX_SIZE = 112
@@ -17,7 +18,8 @@ _THREADS = 28  # Winograd's most, and indirect GEMM's least
 
 def applies(p: Problem, attr: Attr) -> bool:
     """The rules are those of its convolution. Other forward operations go by the estimates."""
-    return attr.heuristics == "acl" and (p.kind == "convolution" or p.prop_kind not in FORWARD)
+    has_rules = p.kind == "convolution" or p.prop_kind not in FORWARD
+    return attr.heuristics == "acl" and has_rules and not is_gpu(attr)
 
 
 def refusals(algorithm: str, p: Problem, threads: int) -> Iterator[Reason]:

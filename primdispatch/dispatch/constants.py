@@ -1,6 +1,6 @@
 """The values of scales and zero points, as the operands that executors read."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from types import MappingProxyType
 from typing import Any
 
@@ -19,12 +19,13 @@ AS_PLANNED: Values = MappingProxyType({})
 
 
 class Constants:
-    def __init__(self, p: Problem, attr: Attr) -> None:
+    def __init__(self, p: Problem, attr: Attr, keep: Callable[[Array], Array] = np.asarray) -> None:
+        """`keep` puts the planned values where the executor reads them."""
         self._p, self._dtype = p, NUMPY_DTYPES[p.step_dtype]
         self._names = [step.constant for step in p.operand_steps]
         self._names += ["src_zero_point"] * p.has_src_zero_point
         self._arrays = {
-            name: self._array(getattr(attr, name))
+            name: keep(self._array(getattr(attr, name)))
             for name in given(attr, "weights_scale", *PER_CALL)
         }
         self._added_to_bias = None if "dst_zero_point" in self._names else attr.dst_zero_point

@@ -73,7 +73,7 @@ def executor_refusals(isa: Isa | None, p: Problem, attr: Attr) -> Iterator[Reaso
         message = "generated code computes in f32, not f64"
         yield unsupported("executor_dtype", "f64", "f32", message=message, fix="use f32")
     if p.is_integer and p.sum_bound > S32_MAX:
-        yield _overflow(p, "generated code sums in s32", None)
+        yield overflow(p, "generated code sums in s32", None)
     if p.one_call and p.flops < TINY_FLOPS:
         message = f"one call of {p.flops:,} operations is not worth compiling, want {TINY_FLOPS:,}"
         yield heuristic("tiny", p.flops, TINY_FLOPS, message=message, fix="use plan_conv")
@@ -81,14 +81,12 @@ def executor_refusals(isa: Isa | None, p: Problem, attr: Attr) -> Iterator[Reaso
 
 def problem_refusals(p: Problem, attr: Attr) -> Iterator[Reason]:
     """What no entry of the list can do."""
-    if attr.engine not in (None, "cpu"):
-        yield unsupported("engine", attr.engine, "cpu", fix="pass engine='cpu'")
     is_scaled = any(step.constant and step.function != "add" for step in p.steps)
     if p.is_integer and p.sum_bound > S32_MAX and p.dst.dtype == "s32" and not is_scaled:
-        yield _overflow(p, "the result is s32", "pass dst_dtype='f64' or 'f32'")
+        yield overflow(p, "the result is s32", "pass dst_dtype='f64' or 'f32'")
 
 
-def _overflow(p: Problem, cause: str, fix: str | None) -> Reason:
+def overflow(p: Problem, cause: str, fix: str | None) -> Reason:
     message = f"a sum could reach {p.sum_bound:,}, and {cause}"
     return unsupported("overflow", p.sum_bound, S32_MAX, message=message, fix=fix)
 

@@ -79,6 +79,10 @@ class Execution:
         self.packing.pack(weights, packed, self._limits.threads)
         return packed
 
+    def keep(self, bias: Array | None) -> Array | None:
+        """A plan's bias, for many calls of `run`."""
+        return bias
+
     def run_unpacked(
         self,
         src: Data,

@@ -10,6 +10,7 @@ from primdispatch.desc.matmul import MatmulDesc
 from primdispatch.desc.memory import MemoryDesc
 from primdispatch.desc.operation import Desc, data_of
 from primdispatch.dispatch import acl
+from primdispatch.dispatch.gpu_entries import device_name, is_gpu
 
 
 def _by(values: Iterable[object]) -> str:
@@ -38,6 +39,7 @@ def facts(desc: Desc, attr: Attr, p: Problem, threads: int, fpmath: str) -> dict
         "changed": "; ".join(_changes(desc, attr, p)),
         "fused": ", ".join(_fused(desc, attr, p)),
         "work": f"{p.flops / 1e6:,.1f} MFLOP in {sums}, fpmath {_fpmath(p.fpmath, fpmath)}",
+        "device": device_name(attr),
         "dispatch": ", ".join(_options(attr, p, threads)),
     }
     return {label: text for label, text in found.items() if text}
@@ -83,7 +85,8 @@ def _fpmath(permitted: str, used: str) -> str:
 
 def _changes(desc: Desc, attr: Attr, p: Problem) -> Iterable[str]:
     if attr.heuristics == "acl" and not acl.applies(p, attr):
-        yield f"heuristics acl has no rules for a {p.kind}, so the estimates decide"
+        subject = "GPU" if is_gpu(attr) else p.kind
+        yield f"heuristics acl has no rules for a {subject}, so the estimates decide"
     if isinstance(desc, MatmulDesc):
         if len(desc.dst.dims) > 2:
             rows = p.out_size[1] * p.out_size[2]
@@ -99,7 +102,8 @@ def _changes(desc: Desc, attr: Attr, p: Problem) -> Iterable[str]:
 
 def _options(attr: Attr, p: Problem, threads: int) -> Iterable[str]:
     yield f"{p.prop_kind}, algorithm {p.algorithm}, heuristics {attr.heuristics}"
-    yield f"{threads} thread{'s' * (threads > 1)}"
+    if not is_gpu(attr):
+        yield f"{threads} thread{'s' * (threads > 1)}"
     for name in ("impl", "skip", "max_isa", "max_scratch", "deterministic", "engine"):
         if getattr(attr, name) != getattr(Attr(), name):
             yield f"{name}={getattr(attr, name)!r}"

@@ -14,6 +14,8 @@ from primdispatch.desc.memory import format_of
 from primdispatch.desc.operation import Desc
 from primdispatch.desc.post_ops import Binary
 from primdispatch.dispatch import free_memory, timing, walk
+from primdispatch.dispatch.gpu_entries import device_name, is_gpu
+from primdispatch.dispatch.gpu_execution import GpuExecution
 from primdispatch.dispatch.units import duration
 from primdispatch.dispatch.workload import Workload, memory_needed
 from primdispatch.host.cpu import core_budget, cpu_name
@@ -58,10 +60,21 @@ def timings(
     workload, contenders = Workload(desc, attr, p), {}
     for candidate in timed:
         progress(candidate.entry.name, 0)
-        contenders[candidate.entry.name] = workload.contender(candidate)
+        contenders[candidate.entry.name] = (
+            _on_gpu(workload, candidate, p, attr) if is_gpu(attr) else workload.contender(candidate)
+        )
     seconds = timing.race(contenders, EFFORT, progress)
     record = {"format": FORMAT, "problem": str(desc), "seconds": seconds}
     return Timings(seconds, "saved" if TUNING.put(key, json.dumps(record).encode()) else "unsaved")
+
+
+def _on_gpu(
+    workload: Workload, candidate: walk.Candidate, p: Problem, attr: Attr
+) -> timing.Contender:
+    execution = walk.execution_of(candidate, p, attr)
+    assert isinstance(execution, GpuExecution)
+    arrays = (workload.src, workload.weights(), workload.bias, workload.dst, workload.operands)
+    return timing.Contender(execution.rehearsal(*arrays), candidate.seconds or 0.0, True)
 
 
 def worth_timing(
@@ -117,7 +130,7 @@ def _key(p: Problem, attr: Attr, names: list[str]) -> str:
     }
     operands = [op.dtype or p.step_dtype for op in attr.post_ops if isinstance(op, Binary)]
     threads = walk.threads_of(attr)
-    machine = (cpu_name(), threads, min(threads, core_budget()))
+    machine = (device_name(attr) or cpu_name(), threads, min(threads, core_budget()))
     return repr((__version__, machine, problem, operands, walk.scratch_budget(attr), names))
 
 

@@ -14,6 +14,8 @@ from primdispatch.desc.attr import Attr
 from primdispatch.desc.operation import Desc
 from primdispatch.dispatch import acl, measure, timing, verbose, walk
 from primdispatch.dispatch.execution import Execution
+from primdispatch.dispatch.gpu_entries import is_gpu
+from primdispatch.dispatch.gpu_execution import GpuExecution
 from primdispatch.dispatch.report import Report
 from primdispatch.dispatch.verdict import Verdict
 from primdispatch.errors import PerformanceWarning, Unimplemented
@@ -31,7 +33,7 @@ primitives: ByteLru["Primitive"] = ByteLru(24 << 20)
 class Primitive:
     impl: str
     report: Report
-    execution: Execution
+    execution: Execution | GpuExecution
     announced: bool = False
 
 
@@ -51,9 +53,8 @@ def primitive_for(desc: Desc, attr: Attr, usage: Usage) -> Primitive:
     primitive = primitives.get(key)
     if primitive is None:
         primitive = _create(desc, attr, usage)
-        primitives.put(
-            key, primitive, _REPORT_BYTES + _KERNEL_BYTES * bool(primitive.execution.isa)
-        )
+        has_kernel = bool(primitive.execution.isa) or is_gpu(attr)
+        primitives.put(key, primitive, _REPORT_BYTES + _KERNEL_BYTES * has_kernel)
     if not primitive.announced and verbose.level():
         primitive.announced = True
         verbose.announce(primitive.report)
@@ -70,7 +71,7 @@ def dispatch(
 ) -> Decision:
     """`force` and `progress` are for `heuristics="measure"`."""
     p = normalise(desc, attr, usage)
-    candidates = walk.ask_all(impls.algorithms_for(p), p, attr)
+    candidates = walk.ask_all(impls.algorithms_for(p, attr.engine), p, attr)
     timings = measure.Timings()
     if attr.heuristics == "measure":
         timings = measure.timings(desc, attr, p, candidates, force=force, progress=progress)
@@ -79,9 +80,9 @@ def dispatch(
     elif not acl.applies(p, attr):
         candidates = walk.refuse_slower(candidates, attrs.evolve(attr, heuristics="default"))
     verdicts = tuple(map(_verdict, candidates))
-    fpmath = next((c.conf.fpmath for c in candidates if c.conf and not c.reasons), "strict")
+    conf = next((candidate.conf for candidate in candidates if not candidate.reasons), None)
     measured = frozenset(timings.seconds)
-    report = Report(desc, attr, verdicts, measured, p, walk.threads_of(attr), fpmath)
+    report = Report(desc, attr, verdicts, measured, p, walk.threads_of(attr), conf)
     return Decision(report, p, candidates, timings)
 
 

@@ -5,6 +5,7 @@ from typing import Any
 
 import attrs
 
+from primdispatch.core.implementation import Conf
 from primdispatch.core.problem import Problem
 from primdispatch.core.reason import Reason
 from primdispatch.desc.attr import Attr
@@ -12,6 +13,7 @@ from primdispatch.desc.operation import Desc
 from primdispatch.dispatch import render
 from primdispatch.dispatch.facts import facts
 from primdispatch.dispatch.verdict import Verdict
+from primdispatch.gpu.conf import GpuConf
 
 
 @attrs.frozen(repr=False)
@@ -24,7 +26,7 @@ class Report:
     measured: frozenset[str]  # the entries whose `seconds` is a timing, not an estimate
     _problem: Problem
     _threads: int
-    _fpmath: str  # that the chosen entry uses
+    _conf: Conf | None = attrs.field(eq=False)  # the chosen entry's
 
     @property
     def problem(self) -> str:
@@ -35,6 +37,11 @@ class Report:
     def chosen(self) -> str | None:
         """The first entry that accepted."""
         return next((verdict.impl for verdict in self.verdicts if verdict.accepted), None)
+
+    @property
+    def source(self) -> str | None:
+        """The chosen GPU kernel, in OpenCL C, CUDA C or Triton. None on the CPU."""
+        return self._conf.program().source if isinstance(self._conf, GpuConf) else None
 
     def to_dict(self) -> dict[str, Any]:
         """Plain values, ready for `json.dumps`."""
@@ -70,7 +77,8 @@ class Report:
         return render.html(self._lines())
 
     def _facts(self) -> dict[str, str]:
-        return facts(self.desc, self.attr, self._problem, self._threads, self._fpmath)
+        fpmath = self._conf.fpmath if self._conf else "strict"
+        return facts(self.desc, self.attr, self._problem, self._threads, fpmath)
 
     def _lines(self) -> list[render.Line]:
         return render.lines(self.problem, self._facts(), self.verdicts, self.chosen, self.measured)

@@ -1,6 +1,7 @@
 """Walking the list. In every mode, the first entry with no refusal wins."""
 
 import functools
+import sys
 
 import attrs
 
@@ -9,7 +10,7 @@ from primdispatch.core.implementation import Algorithm, Conf, Target
 from primdispatch.core.problem import Problem
 from primdispatch.core.reason import Reason, Refusal, heuristic, unsupported
 from primdispatch.desc.attr import Attr
-from primdispatch.dispatch import acl, entries
+from primdispatch.dispatch import acl, entries, gpu_entries
 from primdispatch.dispatch.bands import (
     DEFAULT_MAX_SCRATCH,
     Limits,
@@ -19,7 +20,9 @@ from primdispatch.dispatch.bands import (
 )
 from primdispatch.dispatch.entries import Entry
 from primdispatch.dispatch.execution import Execution
+from primdispatch.dispatch.gpu_execution import GpuExecution
 from primdispatch.dispatch.units import duration, size
+from primdispatch.gpu.conf import GpuConf
 from primdispatch.host.cpu import core_budget, l2_bytes
 
 MARGIN = 1.05  # a later entry must be this much faster to displace an earlier one
@@ -42,11 +45,15 @@ def threads_of(attr: Attr) -> int:
 
 
 def scratch_budget(attr: Attr) -> int:
+    if attr.max_scratch is None and gpu_entries.is_gpu(attr):
+        return sys.maxsize  # a GPU copies whole arrays, not bands
     return DEFAULT_MAX_SCRATCH if attr.max_scratch is None else attr.max_scratch
 
 
-def execution_of(candidate: Candidate, p: Problem, attr: Attr) -> Execution:
+def execution_of(candidate: Candidate, p: Problem, attr: Attr) -> Execution | GpuExecution:
     assert candidate.conf
+    if isinstance(candidate.conf, GpuConf):
+        return GpuExecution(p, candidate.conf, attr)
     limits = Limits(
         min(threads_of(attr), core_budget()), _planned_threads(attr), scratch_budget(attr)
     )
@@ -62,12 +69,13 @@ def ask_all(algorithms: tuple[Algorithm, ...], p: Problem, attr: Attr) -> list[C
     listed = entries.expand(algorithms)
     entries.check_names(listed, attr)
     threads = _planned_threads(attr)
-    for_all = tuple(entries.problem_refusals(p, attr))
+    gpu, for_gpu = gpu_entries.look_at(p, attr)
+    for_all = (*entries.problem_refusals(p, attr), *for_gpu)
     for_executor = functools.cache(lambda isa: tuple(entries.executor_refusals(isa, p, attr)))
 
     candidates = []
     for entry in listed:
-        target = Target(entry.isa, threads, l2_bytes(), scratch_budget(attr))
+        target = Target(entry.isa, threads, l2_bytes(), scratch_budget(attr), gpu)
         found = _ask(entry, p, target)
         reasons = (
             *for_all,
@@ -87,17 +95,20 @@ def _ask(entry: Entry, p: Problem, target: Target) -> Candidate:
     conf = entry.algorithm.init_conf(p, target)
     if not isinstance(conf, Conf):
         return Candidate(entry, conf)
-    staged = expected_staging(p, conf)
-    bands = plan_bands(p, conf, staged, target.threads, budget)
+    if isinstance(conf, GpuConf):
+        least = conf.staging_bytes(p)
+        copies, reorders = 0.0, least > 0
+    else:
+        staged = expected_staging(p, conf)
+        bands = plan_bands(p, conf, staged, target.threads, budget)
+        least, reorders = bands.scratch_bytes, staged.any
+        copies = seconds(staging_work(p, staged, bands, entry.isa, target.threads), entry.isa)
     reasons = list(entries.packing_refusal(p, conf.packing))
-    if (least := bands.scratch_bytes) > budget:
+    if least > budget:
         message = f"its smallest block needs {size(least)} of scratch, the limit is {size(budget)}"
         fix = f"pass max_scratch={least}"
         reasons.append(unsupported("scratch", least, budget, message=message, fix=fix))
-    copies = seconds(staging_work(p, staged, bands, entry.isa, target.threads), entry.isa)
-    return Candidate(
-        entry, tuple(reasons), (), conf, conf.seconds(p, entry.isa) + copies, staged.any
-    )
+    return Candidate(entry, tuple(reasons), (), conf, conf.seconds(p, entry.isa) + copies, reorders)
 
 
 def refuse_slower(candidates: list[Candidate], attr: Attr) -> list[Candidate]:

@@ -11,6 +11,7 @@ from primdispatch.impls import (
     im2col_gemm,
     indirect_gemm,
     matmul_gemm,
+    on_gpu,
     planar,
     pointwise,
     reference,
@@ -53,8 +54,10 @@ WEIGHTS_GRADIENT = (
 )
 
 
-def algorithms_for(p: Problem) -> tuple[Algorithm, ...]:
+def algorithms_for(p: Problem, engine: str | None = None) -> tuple[Algorithm, ...]:
     """The gradient of the data is a deconvolution or a convolution, and takes that list."""
+    if engine and engine != "cpu":
+        return on_gpu.algorithms_for(p.kind, engine.partition(":")[0])
     return {
         "convolution": CONVOLUTION,
         "deconvolution": DECONVOLUTION,

@@ -1,0 +1,1 @@
+"""The GPU source generator, its dialects, and the OpenCL and CUDA runtimes."""

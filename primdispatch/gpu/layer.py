@@ -1,0 +1,186 @@
+"""A problem as GPU kernels see it. Convolution, deconvolution and matmul differ only in data."""
+
+import functools
+import math
+from typing import Any, NamedTuple, Self
+
+import attrs
+
+from primdispatch.core.counting import ceil_div, round_up
+from primdispatch.core.post_ops import Step
+from primdispatch.core.problem import Layout, Problem
+from primdispatch.gpu.indices import ALWAYS, Flag, Index
+from primdispatch.gpu.strides import dense
+from primdispatch.gpu.writer import Writer
+
+# Of (n, d, h, w, c), the outermost axis first.
+STORED_ORDER = {Layout.CHANNELS_LAST: (0, 1, 2, 3, 4), Layout.CHANNELS_FIRST: (0, 4, 1, 2, 3)}
+
+
+class Taps(NamedTuple):
+    """The taps that reach the outputs of one phase."""
+
+    number: Index
+    first: Index
+    step: int
+    first_cell: Index  # of the source, for the output at position 0
+    cell_step: int
+
+
+@attrs.frozen
+class Axis:
+    """One spatial axis. The output `position * phases + phase` reads `cell(position, tap)`.
+
+    A deconvolution has a phase for each step of its stride. Each is a convolution with some of
+    the taps, so no zeros are inserted.
+    """
+
+    size: int
+    outputs: int
+    taps: int = 1
+    stride: int = 1
+    dilation: int = 1
+    pad: int = 0
+    mode: str = "zeros"
+    transposed: bool = False
+
+    @property
+    def is_plain(self) -> bool:
+        """Whether each output reads the cell in its own place, and no other."""
+        return (self.taps, self.stride, self.pad, self.size) == (1, 1, 0, self.outputs)
+
+    @property
+    def phases(self) -> int:
+        return min(self.stride, self.outputs) if self.transposed else 1
+
+    @property
+    def positions(self) -> int:
+        return ceil_div(self.outputs, self.phases)
+
+    @property
+    def advance(self) -> int:
+        """Source cells from one position to the next."""
+        return 1 if self.transposed else self.stride
+
+    def taps_of(self, k: Writer, phase: Index) -> Taps:
+        if not self.transposed:
+            return Taps(
+                k.constant(self.taps), k.constant(0), 1, k.constant(-self.pad), self.dilation
+            )
+        # Tap t reaches the outputs o where t * dilation = o + pad, modulo the stride.
+        common = math.gcd(self.stride, self.dilation)
+        period, reach = self.stride // common, self.dilation // common
+        shifted = phase + self.pad % self.stride
+        residue = k.let("residue", shifted % self.stride)
+        first = k.let("first_tap", residue // common * pow(reach, -1, period) % period)
+        number = ((self.taps + period - 1 - first) // period).or_zero(residue % common < 1)
+        cell = (
+            shifted // self.stride + self.pad // self.stride - first * self.dilation // self.stride
+        )
+        return Taps(k.let("taps", number), first, period, k.let("first_cell", cell), -reach)
+
+    def padded(self, k: Writer, cell: Index) -> tuple[Index, Flag]:
+        """The cell to read in place of one that may be padding, and whether to read at all."""
+        cell = k.let("cell", cell)
+        inside = cell.inside(self.size)
+        if self.mode == "zeros" or inside.always:
+            return cell, k.flag("inside", inside)
+        if self.mode == "replicate" or self.size == 1:
+            return k.let("cell", cell.at_least(0).at_most(self.size - 1)), ALWAYS
+        skipped = int(self.mode == "reflect")
+        period = self.size if self.mode == "circular" else 2 * (self.size - skipped)
+        cell = k.let("cell", (cell + round_up(max(0, -cell.low), period)) % period)
+        if self.mode != "circular":
+            cell = cell.at_most(period - 1 + skipped - cell).within(0, self.size - 1)
+        return k.let("cell", cell), ALWAYS
+
+
+@attrs.frozen(kw_only=True, cache_hash=True)
+class Layer:
+    images: int
+    groups: int
+    ic: int
+    oc: int
+    axes: tuple[Axis, ...]  # depth, height, width
+    weights_shape: tuple[int, ...]
+    weights_per_image: bool
+    src_dtype: str
+    weights_dtype: str  # once packed
+    dst_dtype: str
+    src_layout: Layout
+    dst_layout: Layout
+    is_integer: bool
+    has_bias: bool
+    has_zero_point: bool
+    steps: tuple[Step, ...]
+    step_parameters: tuple[tuple[float, float], ...]
+
+    @classmethod
+    def of(cls, p: Problem, src_layout: Layout | None = None) -> Self:
+        kind: dict[str, Any] = {"mode": p.padding_mode, "transposed": p.transposed}
+        windows = zip(p.in_size, p.out_size, p.kernel, p.strides, p.dilation, p.pad_l, strict=True)
+        weights_dtype = p.weights.dtype
+        if p.is_integer and p.weights_zero_points:
+            weights_dtype = "s16"
+        elif not p.is_integer and weights_dtype not in ("f16", "bf16"):
+            weights_dtype = "f32"
+        per_image = p.kind == "matmul" and p.weights_shape[0] > 1
+        return cls(
+            images=max(p.batch, 1),
+            groups=p.groups,
+            ic=p.ic,
+            oc=p.oc,
+            axes=tuple(attrs.evolve(Axis(*window), **kind) for window in windows),
+            weights_shape=p.weights_shape,
+            weights_per_image=per_image,
+            src_dtype=p.src.dtype,
+            weights_dtype=weights_dtype,
+            dst_dtype=p.dst.dtype,
+            src_layout=src_layout or p.src.layout or Layout.CHANNELS_LAST,
+            dst_layout=p.dst.layout or Layout.CHANNELS_LAST,
+            is_integer=p.is_integer,
+            has_bias=p.has_bias,
+            has_zero_point=p.has_src_zero_point,
+            steps=p.steps,
+            step_parameters=p.step_parameters,
+        )
+
+    def flattened(self) -> Self:
+        """Where there is no window, the same layer with its pixels in as few rows as possible."""
+        if not all(axis.is_plain for axis in self.axes):
+            return self
+        images, pixels = self.images, math.prod(axis.size for axis in self.axes)
+        if {self.src_layout, self.dst_layout} == {Layout.CHANNELS_LAST} and (
+            not self.weights_per_image
+        ):
+            images, pixels = 1, images * pixels
+        return attrs.evolve(
+            self, images=images, axes=(Axis(1, 1), Axis(1, 1), Axis(pixels, pixels))
+        )
+
+    @property
+    def taps(self) -> int:
+        return math.prod(axis.taps for axis in self.axes)
+
+    @property
+    def phases(self) -> int:
+        return math.prod(axis.phases for axis in self.axes)
+
+    @property
+    def positions(self) -> int:
+        return self.images * math.prod(axis.positions for axis in self.axes)
+
+    @property
+    def sum_dtype(self) -> str:
+        """Of the sums and the bias."""
+        return "s32" if self.is_integer else "f32"
+
+    @functools.cached_property
+    def src_strides(self) -> tuple[int, ...]:
+        shape = (self.images, *(axis.size for axis in self.axes), self.groups * self.ic)
+        return dense(shape, order=STORED_ORDER[self.src_layout])
+
+    @functools.cached_property
+    def dst_strides(self) -> tuple[int, ...]:
+        shape = (self.images, *(axis.outputs for axis in self.axes), self.groups * self.oc)
+        return dense(shape, order=STORED_ORDER[self.dst_layout])

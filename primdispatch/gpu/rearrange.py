@@ -1,0 +1,123 @@
+"""Packed weights, and the one kernel that copies between layouts and packs on the device."""
+
+import math
+from typing import NamedTuple, Self
+
+import attrs
+import numpy as np
+from numpy.lib.stride_tricks import as_strided
+
+from primdispatch.core.counting import ceil_div, round_up
+from primdispatch.desc.dtypes import Array
+from primdispatch.gpu.c_writer import ALIGNMENT, TYPES, CWriter
+from primdispatch.gpu.indices import dot, every
+from primdispatch.gpu.program import Program
+
+_WEIGHTS_AXES = "goidhw"
+
+
+class Digit(NamedTuple):
+    """A digit of the index along `axis`. Each of its values is `unit` cells further along."""
+
+    axis: int
+    base: int
+    unit: int
+    stride: int  # in the target
+
+
+@attrs.frozen
+class Blocks:
+    """A packing that cuts some axes in two and stores the parts in any order, filled with zeros."""
+
+    shape: tuple[int, ...]
+    dtype: str
+    digits: tuple[Digit, ...]
+    size: int
+
+    @classmethod
+    def of(
+        cls,
+        shape: tuple[int, ...],
+        dtype: str,
+        order: str,
+        blocks: dict[str, int],
+        align: dict[str, int] | None = None,
+    ) -> Self:
+        """`order` has the letters goidhw, the slowest first.
+
+        An axis in `blocks` comes twice: its capital counts the blocks. The stride of a letter in
+        `align` is rounded up to that multiple.
+        """
+        digits, stride = [], 1
+        for letter in reversed(order):
+            axis = _WEIGHTS_AXES.index(letter.lower())
+            block = blocks.get(letter.lower(), shape[axis])
+            base, unit = (ceil_div(shape[axis], block), block) if letter.isupper() else (block, 1)
+            stride = round_up(stride, (align or {}).get(letter, 1))
+            digits.append(Digit(axis, base, unit, stride))
+            stride *= base
+        return cls(shape, dtype, tuple(reversed(digits)), stride)
+
+    def pack(self, weights: Array, packed: Array, threads: int) -> None:
+        filled = [math.prod(d.base for d in self.digits if d.axis == axis) for axis in range(6)]
+        padded = np.zeros(filled, packed.dtype)
+        padded[tuple(map(slice, self.shape))] = weights
+        bases = [digit.base for digit in self.digits]
+        source = as_strided(padded, bases, [padded.strides[d.axis] * d.unit for d in self.digits])
+        packed[...] = 0
+        as_strided(packed, bases, [d.stride * packed.itemsize for d in self.digits])[...] = source
+
+
+@attrs.frozen
+class Rearrange:
+    """Copies an array of any strides, in elements, to where the digits say, and converts it."""
+
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    dtype: str
+    digits: tuple[Digit, ...]
+    target_dtype: str
+    aligned: tuple[bool, bool]  # the source and the target, to `ALIGNMENT`
+    lanes: int
+
+    def program(self, engine: str) -> Program:
+        def source_stride(digit: Digit) -> int:
+            return self.strides[digit.axis] * digit.unit
+
+        # Each work item writes a run of the target, and its neighbour reads beside it.
+        digits = [digit for digit in self.digits if digit.base > 1] or [self.digits[0]]
+        inner = min(digits, key=lambda digit: abs(digit.stride))
+        run = math.gcd(inner.base, ALIGNMENT // TYPES[self.target_dtype].size)
+        digits[digits.index(inner)] = Digit(
+            inner.axis, inner.base // run, inner.unit * run, inner.stride * run
+        )
+        digits.sort(key=lambda digit: abs(source_stride(digit)))
+        items = math.prod(digit.base for digit in digits)
+
+        k = CWriter(engine, "rearrange", ceil_div(items, self.lanes), self.lanes)
+        buffers = k.buffer("src", self.dtype), k.buffer("dst", self.target_dtype, written=True)
+        src, dst = (
+            buffer if aligned else attrs.evolve(buffer, alignment=1)
+            for buffer, aligned in zip(buffers, self.aligned, strict=True)
+        )
+        item = k.let("item", k.group * self.lanes + k.lane)
+        with k.when(item < items):
+            bases = {f"digit{index}": digit.base for index, digit in enumerate(digits)}
+            values = k.split(item.within(0, items - 1), bases)
+            cells = [
+                dot(values, [digit.unit * (digit.axis == axis) for digit in digits])
+                for axis in range(len(self.shape))
+            ]
+            flags = [
+                every(
+                    cell + index * inner.unit * (axis == inner.axis) < size
+                    for axis, (cell, size) in enumerate(zip(cells, self.shape, strict=True))
+                )
+                for index in range(run)
+            ]
+            at = k.let("from", dot(values, [source_stride(digit) for digit in digits]))
+            loaded = k.load(src, at, flags, source_stride(inner))
+            results = [k.converted(value, src.stored.value, dst.stored) for value in loaded]
+            at = k.let("to", dot(values, [digit.stride for digit in digits]))
+            k.store(dst, at, results, flags, inner.stride)
+        return k.finish()

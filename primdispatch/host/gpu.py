@@ -1,0 +1,19 @@
+"""What algorithms may know of a GPU."""
+
+import attrs
+
+
+@attrs.frozen(kw_only=True)
+class Gpu:
+    engine: str  # "opencl" or "cuda"
+    name: str
+    units: int  # compute units, or multiprocessors
+    max_lanes: int  # work items in one group
+    shared_bytes: int  # that one group may use
+    capability: int = 0  # CUDA's, as 90 for 9.0
+    divides_exactly: bool = True  # else an f32 quotient may be a few units off in the last place
+    has_triton: bool = False
+
+    def lanes(self, wanted: int) -> int:
+        """The largest power of two that is allowed, up to `wanted`."""
+        return 1 << (min(wanted, self.max_lanes).bit_length() - 1)

@@ -1,0 +1,194 @@
+"""One input channel per group. Memory sets the pace, so the kernel moves as little as it can.
+
+A work item takes a vector of channels and a small box of outputs. It reads each source cell of
+the box once, row by row, and stores each row of outputs as soon as it is complete.
+"""
+
+import itertools
+import math
+from collections.abc import Sequence
+
+import attrs
+
+from primdispatch.core.counting import ceil_div, even_block
+from primdispatch.core.problem import Layout, Problem
+from primdispatch.core.reason import Refusal, unsupported
+from primdispatch.core.types import itemsize
+from primdispatch.gpu.c_writer import CWriter
+from primdispatch.gpu.conf import GpuConf
+from primdispatch.gpu.epilogue import Epilogue
+from primdispatch.gpu.indices import ALWAYS, Flag, Index, dot
+from primdispatch.gpu.layer import Axis, Layer
+from primdispatch.gpu.program import Program
+from primdispatch.gpu.rearrange import Blocks
+from primdispatch.gpu.sums import Source, Sums
+from primdispatch.host.gpu import Gpu
+
+_TAPS_IN_REGISTERS = 9
+
+
+@attrs.frozen
+class Depthwise:
+    layer: Layer
+    vector: int  # channels
+    box: tuple[int, int]  # rows and columns of outputs
+    lanes: int
+
+    @property
+    def packing(self) -> Blocks:
+        return Blocks.of(self.layer.weights_shape, self.layer.weights_dtype, "idhwgo", {})
+
+    @property
+    def held(self) -> tuple[int, int]:
+        """The rows and columns of taps that are in registers at once. Loops cover the rest."""
+        _, height, width = self.layer.axes
+        if self.layer.taps <= _TAPS_IN_REGISTERS:
+            return height.taps, width.taps
+        return 1, width.taps if width.taps <= _TAPS_IN_REGISTERS else 1
+
+    def _counts(self) -> dict[str, int]:
+        """Of the work items along each axis, the fastest first."""
+        layer = self.layer
+        depth, height, width = layer.axes
+        vectors = {"vector": layer.groups * layer.oc // self.vector}
+        space = {"box_x": ceil_div(width.outputs, self.box[1])}
+        space |= {"box_y": ceil_div(height.outputs, self.box[0]), "z": depth.outputs}
+        inner = vectors | space if layer.dst_layout is Layout.CHANNELS_LAST else space | vectors
+        return inner | {"image": layer.images}
+
+    @property
+    def items(self) -> int:
+        return math.prod(self._counts().values())
+
+    def program(self, engine: str) -> Program:
+        k = CWriter(engine, "depthwise", ceil_div(self.items, self.lanes), self.lanes)
+        item, counts = k.let("item", k.group * self.lanes + k.lane), self._counts()
+        with k.when(item < self.items):
+            digits = k.split(item.within(0, self.items - 1), counts)
+            _WorkItem(self, k, dict(zip(counts, digits, strict=True))).write()
+        return k.finish()
+
+
+def _readers(axis: Axis, outputs: int, taps: int) -> dict[int, list[tuple[int, int]]]:
+    """For each source cell of a box, in order, the (output, tap) pairs that read it."""
+    readers: dict[int, list[tuple[int, int]]] = {}
+    for output, tap in itertools.product(range(outputs), range(taps)):
+        readers.setdefault(output * axis.stride + tap * axis.dilation, []).append((output, tap))
+    return dict(sorted(readers.items()))
+
+
+class _WorkItem:
+    def __init__(self, kernel: Depthwise, k: CWriter, place: dict[str, Index]) -> None:
+        self._kernel, self._k, self._layer = kernel, k, kernel.layer
+        layer, (rows, columns) = kernel.layer, kernel.box
+        self._source, self._weights = Source(k, layer), k.buffer("weights", layer.weights_dtype)
+        self._channel, self._image = (
+            k.let("channel", place["vector"] * kernel.vector),
+            place["image"],
+        )
+        y, x = k.let("y", place["box_y"] * rows), k.let("x", place["box_x"] * columns)
+        self._corner = (place["z"], y, x)
+        self._epilogue = Epilogue(k, layer, self._channel, [ALWAYS] * kernel.vector)
+        self._epilogue.load_constants()
+        self._sums = Sums(k, layer, rows * columns, kernel.vector, layer.taps)
+
+    def write(self) -> None:
+        k, (depth, height, width), held = self._k, self._layer.axes, self._kernel.held
+        has_loops = math.prod(held) < self._layer.taps
+        with (
+            k.loop("tap_z", depth.taps) as z,
+            k.loop("tap_y", height.taps // held[0]) as y,
+            k.loop("tap_x", width.taps // held[1]) as x,
+        ):
+            self._add_taps((z, y, x), stores=not has_loops)
+            self._sums.count(math.prod(held))
+        if has_loops:
+            self._sums.close()
+            for row in range(self._kernel.box[0]):
+                self._store(row)
+
+    def _add_taps(self, first_tap: Sequence[Index], stores: bool) -> None:
+        kernel, k, layer = self._kernel, self._k, self._layer
+        depth, height, width = layer.axes
+        tap = dot(first_tap, (height.taps * width.taps, width.taps, 1))
+        weights = {
+            (y, x): k.load(
+                self._weights,
+                (tap + (y * width.taps + x)) * (layer.groups * layer.oc) + self._channel,
+                [ALWAYS] * kernel.vector,
+            )
+            for y, x in itertools.product(*map(range, kernel.held))
+        }
+        z, top, left = (
+            output * axis.stride - axis.pad + tap * axis.dilation
+            for output, tap, axis in zip(self._corner, first_tap, layer.axes, strict=True)
+        )
+        z, z_inside = depth.padded(k, z)
+        image, plane, line, pixel, channel = layer.src_strides
+        first = k.let(
+            "first", self._image * image + z * plane + self._channel // layer.oc * channel
+        )
+        columns = [
+            (*width.padded(k, left + offset), readers)
+            for offset, readers in _readers(width, kernel.box[1], kernel.held[1]).items()
+        ]
+        for offset, row_readers in _readers(height, kernel.box[0], kernel.held[0]).items():
+            y, y_inside = height.padded(k, top + offset)
+            start = k.let("row", first + y * line)
+            for x, x_inside, readers in columns:
+                values = self._load(start + x * pixel, z_inside & y_inside & x_inside)
+                for (row, tap_y), (column, tap_x) in itertools.product(row_readers, readers):
+                    totals = self._sums.rows[row * kernel.box[1] + column]
+                    for total, *pair in zip(totals, values, weights[tap_y, tap_x], strict=True):
+                        self._sums.add(total, [pair])
+            for row, tap_y in row_readers:
+                if stores and tap_y == height.taps - 1:
+                    self._store(row)
+
+    def _load(self, at: Index, inside: Flag) -> list[str]:
+        """With several filters for a channel, a vector is some of one channel's filters."""
+        vector, step = self._kernel.vector, self._layer.src_strides[-1]
+        if self._layer.oc > 1:
+            return self._source.load(at, 1, inside, step) * vector
+        return self._source.load(at, vector, inside, step)
+
+    def _store(self, row: int) -> None:
+        layer, (z, y, x), columns = self._layer, self._corner, self._kernel.box[1]
+        for column in range(columns):
+            exists = (y + row < layer.axes[1].outputs) & (x + column < layer.axes[2].outputs)
+            at = dot((self._image, z, y + row, x + column), layer.dst_strides[:4])
+            self._epilogue.store(self._sums.rows[row * columns + column], at, exists)
+
+
+def _choose(layer: Layer, gpu: Gpu) -> Depthwise:
+    _, height, width = layer.axes
+    vector = 1
+    if layer.src_layout is layer.dst_layout is Layout.CHANNELS_LAST:
+        widest = max(4, 8 // itemsize(layer.src_dtype))
+        vector = math.gcd(layer.oc if layer.oc > 1 else layer.groups, widest)
+    # On an H100 larger boxes lose more to registers than they save in loads. With a stride,
+    # neighbouring outputs share few cells anyway.
+    rows, columns = (4, 2) if height.stride == width.stride == 1 else (2, 1)
+    if layer.taps > _TAPS_IN_REGISTERS or height.outputs == 1:
+        rows, columns = 1, 7 if width.stride == 1 else 4
+    box = even_block(height.outputs, rows), even_block(width.outputs, columns)
+    return Depthwise(layer, vector, box, gpu.lanes(128))
+
+
+def init_conf(p: Problem, gpu: Gpu) -> GpuConf | Refusal:
+    if p.ic != 1:
+        message = f"each group has {p.ic} input channels, want 1"
+        return (unsupported("group_channels", p.ic, 1, message=message),)
+    kernel = _choose(Layer.of(p), gpu)
+    summary = (
+        f"{kernel.box[0]}x{kernel.box[1]} outputs x {kernel.vector} channel"
+        f"{'s' * (kernel.vector > 1)} a work item, work group {kernel.lanes}"
+    )
+    return GpuConf(
+        summary=summary,
+        executor=kernel,
+        packing=kernel.packing,
+        layer=kernel.layer,
+        gpu=gpu,
+        speed=0.5,
+    )

@@ -1,0 +1,173 @@
+"""Convolution, deconvolution and matmul on NVIDIA's tensor cores."""
+
+import math
+from collections.abc import Iterator
+
+import attrs
+
+from primdispatch.core.counting import ceil_div, round_up
+from primdispatch.core.problem import Layout, Problem
+from primdispatch.core.reason import Reason, Refusal, unsupported
+from primdispatch.core.types import itemsize
+from primdispatch.gpu.conf import GpuConf, power_of_two
+from primdispatch.gpu.layer import Layer
+from primdispatch.host.gpu import Gpu
+from primdispatch.impls.on_gpu.tensor_core.gemm import ImplicitGemm
+from primdispatch.impls.on_gpu.tensor_core.kernel import TritonKernel
+
+_FLOATS = ("f16", "bf16", "f32")
+_HOPPER = 90
+_LINE = 128  # bytes of each row in one step: the widest that shared memory swizzles
+_LONGEST_SUM = 1 << 16  # tensor cores truncate as they add, so longer sums drift past 1e-3
+_COPY_ALIGNMENT = 16  # bytes, of every stride that the copy engine takes
+_LONGEST_BOX_SIDE, _LONGEST_BOX_STEP = 256, 8
+
+
+def _refusals(p: Problem, gpu: Gpu) -> Iterator[Reason]:
+    if gpu.capability < 80:
+        message = f"compute capability is {gpu.capability / 10}, want 8.0 or more"
+        yield unsupported("capability", gpu.capability / 10, 8.0, message=message)
+    if not gpu.has_triton:
+        message = "tensor-core kernels need Triton, which is not installed"
+        fix = "install primdispatch with its [cuda] extra"
+        yield unsupported("extra", None, "triton", message=message, fix=fix)
+    for name, tensor in (("src", p.src), ("dst", p.dst)):
+        if tensor.dtype not in _FLOATS:
+            yield unsupported(f"{name}_dtype", tensor.dtype, " or ".join(_FLOATS))
+    if p.src.dtype in _FLOATS and p.weights.dtype != p.src.dtype:
+        yield unsupported("weights_dtype", p.weights.dtype, p.src.dtype)
+    if p.src.dtype == "f32" and p.fpmath == "strict":
+        message = "tensor cores round f32 to tf32, which fpmath='strict' forbids"
+        yield unsupported("fpmath", p.fpmath, "tf32", message=message, fix="pass fpmath='tf32'")
+    if p.ic * p.taps > _LONGEST_SUM:
+        yield unsupported("reduction", p.ic * p.taps, f"at most {_LONGEST_SUM:,}")
+
+
+def _can_copy_in(gemm: ImplicitGemm, gpu: Gpu) -> bool:
+    layer = gemm.layer
+    reach = max(
+        a.size + abs(a.pad) + a.taps * a.dilation + a.outputs * a.stride for a in layer.axes
+    )
+    return (
+        gpu.capability == _HOPPER
+        and layer.ic * itemsize(layer.src_dtype) % _COPY_ALIGNMENT == 0
+        and (layer.groups == 1 or layer.ic % gemm.depth == 0)  # or it would read the next group
+        and all(a.mode == "zeros" and a.advance <= _LONGEST_BOX_STEP for a in gemm.axes)
+        and reach < 2**30
+    )
+
+
+def _can_copy_out(gemm: ImplicitGemm) -> bool:
+    layer = gemm.layer
+    return (
+        layer.dst_layout is Layout.CHANNELS_LAST
+        and all(axis.stride == 1 or not axis.transposed for axis in layer.axes)
+        and layer.oc * itemsize(layer.dst_dtype) % _COPY_ALIGNMENT == 0
+        and (layer.groups == 1 or layer.oc % gemm.columns == 0)
+    )
+
+
+def _boxes(rows: int, limits: tuple[int, ...]) -> Iterator[tuple[int, ...]]:
+    """Each way to write `rows`, a power of two, as a product of sides within the limits."""
+    if not limits:
+        yield from [()] * (rows == 1)
+        return
+    for side in (1 << shift for shift in range(min(rows, limits[0]).bit_length())):
+        yield from ((side, *rest) for rest in _boxes(rows // side, limits[1:]))
+
+
+def _box(gemm: ImplicitGemm) -> tuple[int, ...] | None:
+    """The one that needs the fewest tiles; of those, the one with the longest rows."""
+    limits = (
+        1 if gemm.layer.weights_per_image else _LONGEST_BOX_SIDE,
+        *(_LONGEST_BOX_SIDE // axis.advance for axis in gemm.axes),
+    )
+    boxes = _boxes(gemm.rows, limits)
+    return min(boxes, key=lambda box: math.prod(map(ceil_div, gemm.extent, box)), default=None)
+
+
+def _gathered(layer: Layer, gpu: Gpu) -> ImplicitGemm:
+    size = itemsize(layer.src_dtype)
+    gemm = ImplicitGemm(layer=layer, rows=128, columns=128, depth=_LINE // size, warps=8, stages=3)
+    terms = layer.ic * (1 if layer.phases > 1 else layer.taps)
+    depth = min(gemm.depth, max(16, power_of_two(terms)))
+    if terms > depth and layer.ic * size % _COPY_ALIGNMENT:  # each narrow load takes a register
+        depth = min(depth, 32)
+    gemm = attrs.evolve(gemm, depth=depth)
+    if gemm.all_columns <= 64 or gemm.tiles < gpu.units:
+        columns = min(64, max(16, power_of_two(gemm.all_columns)))
+        gemm = attrs.evolve(gemm, columns=columns, warps=4)
+    if gemm.columns <= 64 and (gemm.length == depth or gemm.tiles < gpu.units):
+        gemm = attrs.evolve(gemm, rows=64)
+    # Rounding to tf32 takes the source through registers, which Hopper cannot pipeline safely.
+    stages = 1 if size == 4 and gpu.capability >= _HOPPER else gemm.stages
+    return attrs.evolve(gemm, stages=stages)
+
+
+def _copied(layer: Layer, gpu: Gpu, rows: int, columns: int) -> ImplicitGemm | None:
+    """One program stays on each multiprocessor, or two small ones, with a deep pipeline."""
+    size = itemsize(layer.src_dtype)
+    depths = (nbytes // size for nbytes in (_LINE, _LINE // 2, _LINE // 4) if nbytes >= 16 * size)
+    depth = min(depths, key=lambda depth: round_up(layer.ic, depth) * (1 + 16 / depth))
+    gemm = ImplicitGemm(layer=layer, rows=rows, columns=columns, depth=depth, warps=4, stages=0)
+    if not _can_copy_in(gemm, gpu) or not (box := _box(gemm)):
+        return None
+    is_matrix = layer.images == 1 and math.prod(axis.size for axis in layer.axes[:2]) == 1
+    is_matrix &= all(axis.is_plain for axis in layer.axes[:2]) and box[3] == rows
+    programs = 1 if rows * columns >= 128 * 128 else 2
+    spare = gpu.shared_bytes // programs - 2048 - rows * columns * itemsize(layer.dst_dtype)
+    stages = min(5, spare // ((rows + columns) * depth * size))
+    # An epilogue that waits for a whole tile of operands needs other programs to run meanwhile.
+    waits = any(step.source in ("full", "dst") for step in layer.steps)
+    return attrs.evolve(
+        gemm,
+        box=box,
+        # Triton 3.6 passes a box of more axes through registers if it is the left factor, which
+        # gives wrong sums now and then. It also stores such a box two bytes at a time.
+        swapped=not is_matrix,
+        copies_out=is_matrix and _can_copy_out(gemm),
+        warps=4 if columns <= 128 else 8,
+        stages=min(stages, 3) if waits else stages,
+        resident=None if waits else programs * gpu.units,
+    )
+
+
+def _choose(layer: Layer, gpu: Gpu) -> ImplicitGemm:
+    """The largest tile that leaves few multiprocessors idle."""
+    gemm = _gathered(layer, gpu)
+    tiles = [(128, 128), (64, 128), (64, 64)]
+    if gemm.tiles >= 6 * gpu.units and gemm.length >= 2048 and not gemm.all_columns % 256:
+        tiles.insert(0, (128, 256))  # long sums, and enough of them to even out the waves
+    if gemm.all_columns <= 64:
+        tiles = [(256, 64)] * (layer.taps > 1) + [(128, 64), (64, 64)]
+    copied = [found for t in tiles if (found := _copied(layer, gpu, *t)) and found.stages > 2]
+    if copied:
+        gemm = next((found for found in copied if 3 * found.tiles >= 2 * gpu.units), copied[-1])
+    return attrs.evolve(gemm, starts_early=gpu.capability >= _HOPPER)
+
+
+def init_conf(p: Problem, gpu: Gpu) -> GpuConf | Refusal:
+    if reasons := tuple(_refusals(p, gpu)):
+        return reasons
+    gemm = _choose(Layer.of(p, src_layout=Layout.CHANNELS_LAST).flattened(), gpu)
+    stacked = math.prod(gemm.stacks)
+    summary = (
+        f"{gemm.rows}x{gemm.columns}x{gemm.depth} tiles, {gemm.warps} warps, {gemm.stages} stages, "
+        + ("TMA" if gemm.box else "gathered")
+        + f", {stacked} phases stacked" * (stacked > 1)
+    )
+    useful = (
+        min(1, gemm.all_columns / 128) * p.ic * math.prod(a.taps for a in gemm.axes) / gemm.length
+    )
+    filled = min(1, gemm.tiles / gpu.units)
+    speed = (20 if gemm.box else 10) / itemsize(p.src.dtype) * useful * filled
+    fpmath = "tf32" if p.src.dtype == "f32" else "strict"
+    return GpuConf(
+        summary=summary,
+        executor=TritonKernel(gemm),
+        packing=gemm.packing,
+        layer=gemm.layer,
+        gpu=gpu,
+        speed=speed,
+        fpmath=fpmath,
+    )

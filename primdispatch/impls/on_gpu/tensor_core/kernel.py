@@ -1,0 +1,267 @@
+"""The implicit GEMM's source, in Triton.
+
+On Hopper the copy engine (TMA) fetches each tap's pixels as one box of the source, and fills in
+the padding. Other problems and other cards gather them through pointers.
+"""
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import attrs
+
+from primdispatch.gpu.dialects import TRITON
+from primdispatch.gpu.epilogue import inputs, write_steps
+from primdispatch.gpu.indices import ALWAYS, Flag, Index, dot, every
+from primdispatch.gpu.program import Parameter, Program, TensorMap
+from primdispatch.gpu.writer import Writer
+from primdispatch.impls.on_gpu.tensor_core.gemm import ImplicitGemm
+
+_TYPES = {"f32": "tl.float32", "f16": "tl.float16", "bf16": "tl.bfloat16"}
+_HEADER = """\
+import triton
+import triton.language as tl
+from triton.language.extra import libdevice
+
+
+@triton.jit
+"""
+# Tensor cores would truncate, which biases the sums.
+_TO_TF32 = (
+    'tl.inline_asm_elementwise("cvt.rna.tf32.f32 $0, $1;", "=r,r", [{}], tl.float32, True, 1)'
+)
+
+
+@attrs.frozen
+class TritonKernel:
+    gemm: ImplicitGemm
+
+    def program(self, engine: str) -> Program:
+        gemm = self.gemm
+        k = _TritonWriter(gemm)
+        if gemm.starts_early:
+            k.line("tl.extra.cuda.gdc_wait()")
+            k.line("tl.extra.cuda.gdc_launch_dependents()")
+        programs = min(gemm.resident or gemm.tiles, gemm.tiles)
+        first = k.counter("program", "tl.program_id(0)", programs)
+        with k.loop("tile", gemm.tiles, first, programs, options=", flatten=True") as tile:
+            k.write_tile(tile)
+        head = f"def tensor_core({', '.join(k.parameters)}):"
+        return Program(
+            name="tensor_core",
+            dialect=TRITON,
+            source=_HEADER + "\n".join([head, *k.lines, ""]),
+            parameters=tuple(k.parameters.values()),
+            groups=programs,
+            lanes=32 * gemm.warps,
+            stages=gemm.stages,
+            starts_early=gemm.starts_early,
+        )
+
+
+class _Tile(NamedTuple):
+    corner: list[Index]  # (n, d, h, w) of its box, if it has one
+    rows: list[Index]  # (n, d, h, w) of each row
+    exists: Flag  # for each row
+    column: Index  # the first
+    group: Index
+    matrix: Index  # of the weights
+    phases: list[Index]
+
+
+class _TritonWriter(Writer):
+    def __init__(self, gemm: ImplicitGemm) -> None:
+        super().__init__(TRITON)
+        self._gemm, self._layer = gemm, gemm.layer
+        self.parameters: dict[str, Parameter] = {}
+
+    def write_tile(self, number: Index) -> None:
+        gemm, tile = self._gemm, self._locate(number, 0)
+        walks = [axis.taps_of(self, p) for axis, p in zip(gemm.axes, tile.phases, strict=True)]
+        chunks = gemm.tap_length // gemm.depth
+        steps = self.constant(gemm.length // gemm.depth)
+        if not gemm.merges_taps:
+            steps = self.let("steps", walks[0].number * walks[1].number * walks[2].number * chunks)
+        shape = (gemm.columns, gemm.rows) if gemm.swapped else (gemm.rows, gemm.columns)
+        self.line(f"sums = tl.zeros({shape}, tl.float32)")
+        with self.loop("step", steps) as step:
+            sizes = {
+                f"tap_{a}": w.number.at_least(1) for a, w in zip("xyz", walks[::-1], strict=True)
+            }
+            if gemm.merges_taps:
+                along = step * gemm.depth
+                terms = self.let("term", along + self._range("lane", gemm.depth, axis=1))
+                channel, *taps = self.split(terms, {"channel": gemm.tap_length, **sizes})
+                exists = terms < gemm.tap_length * math.prod(axis.taps for axis in gemm.axes)
+            else:
+                chunk, *taps = self.split(step, {"chunk": chunks, **sizes})
+                channel = chunk * gemm.depth
+                numbers = [w.first + tap * w.step for w, tap in zip(walks, taps[::-1], strict=True)]
+                _, height, width = (axis.taps for axis in gemm.axes)
+                along = dot(numbers, (height * width, width, 1)) * gemm.tap_length + channel
+                if not gemm.box:
+                    channel = self.let("channel", channel + self._range("lane", gemm.depth, axis=1))
+                exists = channel < self._layer.ic
+            offsets = [
+                w.first_cell + t * w.cell_step for w, t in zip(walks, taps[::-1], strict=True)
+            ]
+            if gemm.box:
+                a, b = self._copy_in(tile, offsets, channel, along)
+            else:
+                a, b = self._gather(tile, offsets, channel, exists, along)
+            a, b = (b, a) if gemm.swapped else (a, b)
+            self.line(f'sums = tl.dot({a}, {b}.T, sums, input_precision="tf32")')
+        self._write_epilogue(self._locate(number, 1) if gemm.swapped else tile)
+
+    def _range(self, hint: str, count: int, axis: int) -> Index:
+        return self.counter(
+            hint, f"tl.arange(0, {count})[{('None, :', ':, None')[1 - axis]}]", count
+        )
+
+    def _locate(self, number: Index, row_axis: int) -> _Tile:
+        gemm, layer = self._gemm, self._layer
+        place = dict(zip(gemm.counts, self.split(number, gemm.counts), strict=True))
+        row, corner = self._range("row", gemm.rows, row_axis), []
+        if gemm.box:
+            sides = dict(zip("nzyx", gemm.box, strict=True))
+            corner = [self.let(f"corner_{a}", place[f"tile_{a}"] * n) for a, n in sides.items()]
+            within = self.split(row, {f"box_{a}": sides[a] for a in "xyzn"})[::-1]
+            rows = [first + offset for first, offset in zip(corner, within, strict=True)]
+            exists = every(index < count for index, count in zip(rows, gemm.extent, strict=True))
+        else:
+            row = self.let("row", place["tile_row"] * gemm.rows + row)
+            exists = self.flag("exists", row < math.prod(gemm.extent) // gemm.counts["tile_n"])
+            rows = self.split(row, dict(zip("xyzn", gemm.extent[::-1], strict=True)))[::-1]
+            # Rows past the end are never touched, so their ranges need not count.
+            rows = [index.within(0, n - 1) for index, n in zip(rows, gemm.extent, strict=True)]
+            rows[0] += place["tile_n"]
+        return _Tile(
+            corner,
+            rows,
+            exists,
+            self.let("first_column", place["tile_column"] * gemm.columns),
+            place["group"],
+            place["tile_n" if layer.weights_per_image else "group"],
+            [place[f"phase_{a}"] for a in "zyx"],
+        )
+
+    def _parameter(self, name: str, dtype: str, tensor_map: TensorMap | None = None) -> str:
+        """The destination may come twice: as a pointer, and as `dst_map`."""
+        spelt = f"{name}_map" if tensor_map else name
+        self.parameters[spelt] = Parameter(name, dtype, tensor_map)
+        return spelt
+
+    def _load(self, name: str, dtype: str, at: Index, flag: Flag, shape: tuple[int, int]) -> str:
+        mask = "" if flag.always else f", mask={flag.text(TRITON)}, other=0"
+        return f"tl.load({self._pointers(name, dtype, at, shape)}{mask})"
+
+    def _pointers(self, name: str, dtype: str, at: Index, shape: tuple[int, int]) -> str:
+        return f"tl.broadcast_to({self._parameter(name, dtype)} + {self.let('at', at)}, {shape})"
+
+    def _boxed(
+        self, name: str, corner: Sequence[Index], channel: Index, channels: int
+    ) -> tuple[str, str]:
+        """Declares the tensor map of "src" or "dst". Gives its name, and a box's coordinates."""
+        gemm, layer, is_src = self._gemm, self._layer, name == "src"
+        assert gemm.box
+        space = [axis.size if is_src else axis.outputs for axis in layer.axes]
+        shape = (layer.images, *space, layer.groups * (layer.ic if is_src else layer.oc))
+        steps = (1, *(axis.advance if is_src else 1 for axis in gemm.axes), 1)
+        strides = layer.src_strides if is_src else layer.dst_strides
+        box, at = (*gemm.box, channels), (*corner, channel)
+        kept = [a for a in range(5) if a >= 3 or (shape[a], box[a], at[a].constant) != (1, 1, 0)]
+        shape, strides, box, steps = (
+            tuple(values[a] for a in kept[::-1]) for values in (shape, strides, box, steps)
+        )
+        dtype = layer.src_dtype if is_src else layer.dst_dtype
+        tensor_map = TensorMap(shape, strides, box, steps, is_src and dtype == "f32")
+        listed = ", ".join(str(self.let("at", at[a])) for a in kept)
+        return self._parameter(name, dtype, tensor_map), f"[{listed}]"
+
+    def _copy_in(
+        self, tile: _Tile, offsets: Sequence[Index], channel: Index, along: Index
+    ) -> tuple[str, str]:
+        gemm, layer = self._gemm, self._layer
+        cells = zip(tile.corner[1:], gemm.axes, offsets, strict=True)
+        corner = [tile.corner[0], *(first * axis.advance + offset for first, axis, offset in cells)]
+        src, at = self._boxed("src", corner, tile.group * layer.ic + channel, gemm.depth)
+        a = self.declare("", "a", f"{src}.load({at}).reshape({gemm.rows}, {gemm.depth})")
+        shape = (gemm.length, layer.weights_shape[0] * gemm.all_columns)
+        box, is_f32 = (gemm.depth, gemm.columns), layer.weights_dtype == "f32"
+        tensor_map = TensorMap(shape, (1, gemm.length), box, (1, 1), is_f32)
+        weights = self._parameter("weights", layer.weights_dtype, tensor_map)
+        first = self.let("at", tile.matrix * gemm.all_columns + tile.column)
+        return a, self.declare("", "b", f"{weights}.load([{first}, {self.let('at', along)}])")
+
+    def _gather(
+        self, tile: _Tile, offsets: Sequence[Index], channel: Index, exists: Flag, along: Index
+    ) -> tuple[str, str]:
+        gemm, layer = self._gemm, self._layer
+        at = tile.rows[0] * layer.src_strides[0] + tile.group * layer.ic
+        within, inside = channel, tile.exists & exists
+        for axis, row, offset, stride in zip(
+            gemm.axes, tile.rows[1:], offsets, layer.src_strides[1:4], strict=True
+        ):
+            cell, flag = axis.padded(self, row * axis.advance + offset)
+            inside &= flag
+            if axis.mode == "zeros":  # a row's part and a column's, so that only their sum is 2-D
+                at, within = at + row * (axis.advance * stride), within + offset * stride
+            else:
+                at += cell * stride
+        a = self._load("src", layer.src_dtype, at + within, inside, (gemm.rows, gemm.depth))
+        column = self.let("column", tile.column + self._range("lane", gemm.columns, axis=0))
+        at = (tile.matrix * gemm.all_columns + column) * gemm.length + along
+        at += self._range("lane", gemm.depth, axis=1)
+        shape = (gemm.columns, gemm.depth)
+        b = self._load("weights", layer.weights_dtype, at, column < gemm.all_columns, shape)
+        form = _TO_TF32 if layer.src_dtype == "f32" else "{}"
+        return self.declare("", "a", form.format(a)), self.declare("", "b", form.format(b))
+
+    def _write_epilogue(self, tile: _Tile) -> None:
+        gemm, layer = self._gemm, self._layer
+        column = self.let(
+            "column", tile.column + self._range("lane", gemm.columns, 1 - gemm.swapped)
+        )
+        has_column = self.flag("has_column", column < gemm.all_columns)
+        sizes = {f"stack_{a}": n for a, n in zip("xyz", gemm.stacks[::-1], strict=True)}
+        own, *stacked = self.split(column, {"own_channel": layer.oc, **sizes})
+        channel = self.let("channel", tile.group * layer.oc + own)
+        cells = []
+        for index, (axis, stack) in enumerate(zip(layer.axes, gemm.stacks, strict=True)):
+            position = tile.rows[1 + index]
+            if stack > 1:
+                phase = stacked[2 - index].within(0, stack - 1)
+                cells.append(position * stack + phase - axis.pad % stack)
+            else:
+                cells.append(position * axis.phases + tile.phases[index])
+        inside = every(
+            cell.inside(axis.outputs) for cell, axis in zip(cells, layer.axes, strict=True)
+        )
+        inside &= tile.exists & has_column
+        at = dot([tile.rows[0], *cells, channel], layer.dst_strides)
+        shape, line = (gemm.rows, gemm.columns), (1, gemm.columns)
+        if gemm.swapped:
+            shape, line = shape[::-1], line[::-1]
+
+        def read(name: str, source: str, dtype: str = "f32") -> str:
+            if source == "scalar":
+                return self.declare("", "y", f"tl.load({self._parameter(name, dtype)})")
+            where = (channel, has_column, line) if source == "channel" else (at, inside, shape)
+            return self.declare("", "y", f"{self._load(name, dtype, *where)}.to(tl.float32)")
+
+        x = self.declare("", "t", f"sums + {read('bias', 'channel')}") if layer.has_bias else "sums"
+        values = {
+            name: read(name, step.source, step.dtype or "f32")
+            for name, step in inputs(layer).items()
+        }
+        result = f"{write_steps(self, layer, x, values)}.to({_TYPES[layer.dst_dtype]})"
+        if gemm.copies_out:
+            dst, corner = self._boxed(
+                "dst", tile.corner, tile.group * layer.oc + tile.column, gemm.columns
+            )
+            self.line(f"{dst}.store({corner}, {result})")
+        else:
+            mask = "" if inside == ALWAYS else f", mask={inside.text(TRITON)}"
+            self.line(
+                f"tl.store({self._pointers('dst', layer.dst_dtype, at, shape)}, {result}{mask})"
+            )

@@ -1,0 +1,246 @@
+"""The register-tiled kernel behind the general convolution, 1x1, deconvolution and matmul.
+
+A work item sums a few pixels of one row for one or two blocks of four output channels. Weights
+are packed in blocks of 4 output by 4 input channels, so each load feeds several multiply-adds.
+"""
+
+import contextlib
+import itertools
+import math
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+import attrs
+
+from primdispatch.core.counting import ceil_div
+from primdispatch.core.problem import Layout
+from primdispatch.gpu.c_writer import ALIGNMENT, Buffer, CWriter
+from primdispatch.gpu.epilogue import Epilogue
+from primdispatch.gpu.indices import ALWAYS, Flag, Index, dot, every
+from primdispatch.gpu.layer import Layer, Taps
+from primdispatch.gpu.program import Program
+from primdispatch.gpu.rearrange import Blocks
+from primdispatch.gpu.sums import Source, Sums
+
+BLOCK = 4
+TABLE_TAPS = 9
+
+
+class _Place(NamedTuple):
+    """Of a work item."""
+
+    block: Index
+    group: Index
+    phases: list[Index]
+    image: Index
+    positions: list[Index]  # of its first pixel
+    share: Index  # which of the work items that split one reduction
+    exists: Flag
+
+
+@attrs.frozen
+class Tiles:
+    layer: Layer
+    name: str
+    pixels: int
+    blocks: int
+    across: int  # a work group's items along the output channels,
+    down: int  # along the pixels,
+    shares: int = 1  # and along the input channels
+
+    @property
+    def packing(self) -> Blocks:
+        layer = self.layer
+        blocks = {"o": BLOCK, "i": BLOCK}
+        return Blocks.of(layer.weights_shape, layer.weights_dtype, "gdhwIOoi", blocks)
+
+    @property
+    def columns(self) -> int:
+        layer = self.layer
+        return ceil_div(layer.oc, BLOCK * self.blocks) * layer.groups * layer.phases
+
+    @property
+    def rows(self) -> int:
+        width = self.layer.axes[2].positions
+        return self.layer.positions // width * ceil_div(width, self.pixels)
+
+    @property
+    def groups(self) -> int:
+        return ceil_div(self.columns, self.across) * ceil_div(self.rows, self.down)
+
+    @property
+    def uses_table(self) -> bool:
+        return 1 < self.layer.taps <= TABLE_TAPS and not self.layer.axes[0].transposed
+
+    @property
+    def uses_dot(self) -> bool:
+        """Whether four 8-bit products are summed by one instruction."""
+        layer = self.layer
+        dense = layer.src_layout is Layout.CHANNELS_LAST and layer.ic % BLOCK == 0
+        return layer.is_integer and layer.weights_dtype != "s16" and dense
+
+    def program(self, engine: str) -> Program:
+        layer = self.layer
+        k = CWriter(engine, self.name, self.groups, self.across * self.shares * self.down)
+        source, weights = Source(k, layer), k.buffer("weights", layer.weights_dtype)
+        place = self._place(k)
+        # Padding reads as the zero point, and one more row sums zero point times weights.
+        corrects = self.uses_dot and layer.has_zero_point
+        terms = layer.taps * ceil_div(layer.ic, self.shares)
+        sums = Sums(k, layer, self.pixels + corrects, BLOCK * self.blocks, terms)
+        reduction = _Reduction(self, k, source, weights, sums)
+
+        image, *space, channel = layer.src_strides
+        first = k.let("first", place.image * image + place.group * (layer.ic * channel))
+        matrix = place.image if layer.weights_per_image else place.group
+        per_tap = reduction.slice_stride * ceil_div(layer.ic, BLOCK)
+        with self._each_tap(k, place.phases) as (tap, offsets):
+            *outer, width = (
+                position * axis.advance + offset
+                for position, axis, offset in zip(place.positions, layer.axes, offsets, strict=True)
+            )
+            row = [axis.padded(k, cell) for axis, cell in zip(layer.axes, outer, strict=False)]
+            pixels = []
+            for pixel in range(self.pixels):
+                cell = layer.axes[2].padded(k, width + pixel * layer.axes[2].advance)
+                cells, flags = zip(*row, cell, strict=True)
+                at = k.let("pixel", first + dot(cells, space))
+                pixels.append((at, k.flag("inside", every(flags))))
+            block = (matrix * layer.taps + tap) * per_tap + place.block * BLOCK**2
+            reduction.over_channels(pixels, k.let("block", block), place.share)
+        sums.close()
+        if corrects:
+            *rows, correction = sums.rows
+            for totals in rows:
+                for total, excess in zip(totals, correction, strict=True):
+                    k.line(f"{total} -= {excess};")
+        self._store(k, place, sums)
+        return k.finish()
+
+    def _place(self, k: CWriter) -> _Place:
+        layer = self.layer
+        sizes = {"across": self.across, "share": self.shares, "down": self.down}
+        across, share, down = k.split(k.lane, sizes)
+        sizes = {"group_x": ceil_div(self.columns, self.across), "group_y": 0}
+        group_x, group_y = k.split(k.group, sizes)
+        column = k.let("column", group_x * self.across + across)
+        row = k.let("row", group_y * self.down + down)
+        exists = k.flag("exists", (column < self.columns) & (row < self.rows))
+
+        # Spare work items repeat the last one's work: all must reach the barrier.
+        depth, height, width = layer.axes
+        sizes = {"run": ceil_div(layer.oc, BLOCK * self.blocks), "channel_group": layer.groups}
+        sizes |= {"phase_x": width.phases, "phase_y": height.phases, "phase_z": depth.phases}
+        run, group, *phases = k.split(k.let("column", column.at_most(self.columns - 1)), sizes)
+        sizes = {"strip": ceil_div(width.positions, self.pixels), "y": height.positions}
+        sizes |= {"z": depth.positions, "image": layer.images}
+        strip, y, z, image = k.split(k.let("row", row.at_most(self.rows - 1)), sizes)
+        positions = [z, y, k.let("x", strip * self.pixels)]
+        return _Place(run * self.blocks, group, phases[::-1], image, positions, share, exists)
+
+    @contextlib.contextmanager
+    def _each_tap(self, k: CWriter, phases: list[Index]) -> Iterator[tuple[Index, list[Index]]]:
+        """Loops over the taps, giving each one's number and its offset along each axis."""
+        axes = self.layer.axes
+        if self.uses_table:
+            cells = [[t * axis.dilation - axis.pad for t in range(axis.taps)] for axis in axes]
+            columns = zip(*itertools.product(*cells), strict=True)
+            tables = [k.table(f"offset_{a}", c) for a, c in zip("zyx", columns, strict=True)]
+            with k.loop("tap", self.layer.taps) as tap:
+                yield tap, [table(tap) for table in tables]
+            return
+        walks: list[Taps] = [
+            axis.taps_of(k, phase) for axis, phase in zip(axes, phases, strict=True)
+        ]
+        with contextlib.ExitStack() as loops:
+            tap, offsets = k.constant(0), []
+            for letter, axis, taps in zip("zyx", axes, walks, strict=True):
+                step = loops.enter_context(k.loop(f"tap_{letter}", taps.number))
+                tap = tap * axis.taps + taps.first + step * taps.step
+                offsets.append(taps.first_cell + step * taps.cell_step)
+            yield tap, offsets
+
+    def _store(self, k: CWriter, place: _Place, sums: Sums) -> None:
+        layer, run = self.layer, BLOCK * self.blocks
+        exists = place.exists
+        if self.shares > 1:
+            self._add_shares(k, place, sums)
+            exists &= place.share < 1
+        own = k.let("own_channel", place.block * BLOCK)
+        unit = math.gcd(layer.oc, run)
+        flags = [k.flag("has", own + first < layer.oc) for first in range(0, run, unit)]
+        channel = k.let("channel", place.group * layer.oc + own)
+        epilogue = Epilogue(k, layer, channel, [flag for flag in flags for _ in range(unit)])
+        epilogue.load_constants()
+        for pixel in range(self.pixels):
+            moved = [*place.positions[:2], place.positions[2] + pixel]
+            cells = [
+                position * axis.phases + phase
+                for position, axis, phase in zip(moved, layer.axes, place.phases, strict=True)
+            ]
+            inside = every(c < axis.outputs for c, axis in zip(cells, layer.axes, strict=True))
+            at = dot([place.image, *cells], layer.dst_strides[:4])
+            epilogue.store(sums.rows[pixel], at, exists & inside)
+
+    def _add_shares(self, k: CWriter, place: _Place, sums: Sums) -> None:
+        """Leaves the whole sums with the first of the work items that share them."""
+        totals = [total for row in sums.rows[: self.pixels] for total in row]
+        lanes = self.across * self.shares * self.down
+        k.line(f"{k.c.shared} {sums.kind} parts[{len(totals) * lanes}];")
+        for index, total in enumerate(totals):
+            k.line(f"parts[{k.lane + index * lanes}] = {total};")
+        k.line(k.c.barrier)
+        with k.when(place.share < 1), k.loop("other", self.shares, start=1) as other:
+            for index, total in enumerate(totals):
+                k.line(f"{total} += parts[{k.lane + other * self.across + index * lanes}];")
+
+
+class _Reduction:
+    """The sum over the input channels of one tap."""
+
+    def __init__(self, tiles: Tiles, k: CWriter, source: Source, weights: Buffer, sums: Sums):
+        self._tiles, self._k, self._source = tiles, k, source
+        self._weights, self._sums = weights, sums
+        self.slice_stride = ceil_div(tiles.layer.oc, BLOCK) * BLOCK**2
+
+    def over_channels(
+        self, pixels: Sequence[tuple[Index, Flag]], block: Index, share: Index
+    ) -> None:
+        tiles, k, layer = self._tiles, self._k, self._tiles.layer
+        depth = math.gcd(layer.ic, ALIGNMENT) if tiles.uses_dot else BLOCK
+        add = self._add_bytes if tiles.uses_dot else self._add_values
+        whole, left = divmod(layer.ic, depth)
+
+        def add_slice(index: Index, count: int) -> None:
+            offset = index * (depth * layer.src_strides[-1])
+            at = k.let("at", block + index * (depth // BLOCK * self.slice_stride))
+            add([(pixel + offset, inside) for pixel, inside in pixels], at, count)
+            self._sums.count(count)
+
+        if whole:
+            with k.loop("slice", whole, start=share, step=tiles.shares) as index:
+                add_slice(index, depth)
+        if left:
+            with k.when(share < 1):
+                add_slice(k.constant(whole), left)
+
+    def _add_values(self, pixels: Sequence[tuple[Index, Flag]], block: Index, count: int) -> None:
+        columns = BLOCK * self._tiles.blocks
+        weights = self._k.load(self._weights, block, [ALWAYS] * (columns * BLOCK))
+        for (at, inside), totals in zip(pixels, self._sums.rows, strict=True):
+            values = self._source.load(at, count, inside, self._tiles.layer.src_strides[-1])
+            for column, total in enumerate(totals):
+                self._sums.add(total, zip(values, weights[column * BLOCK :], strict=False))
+
+    def _add_bytes(self, pixels: Sequence[tuple[Index, Flag]], block: Index, count: int) -> None:
+        k, layer, source = self._k, self._tiles.layer, self._source
+        zeros = f"(uint)({source.zero_point} & 255) * 0x01010101u" if source.zero_point else "0u"
+        rows = [k.load_words(source.buffer, at, count, inside, zeros) for at, inside in pixels]
+        rows.append([zeros] * (count // BLOCK))
+        function = f"dot_{layer.src_dtype}{layer.weights_dtype}"
+        for part, index in itertools.product(range(count // BLOCK), range(self._tiles.blocks)):
+            at = block + (part * self.slice_stride + index * BLOCK**2)
+            words = k.load_words(self._weights, at, BLOCK**2, ALWAYS)
+            for row, totals in zip(rows, self._sums.rows, strict=False):
+                for total, word in zip(totals[index * BLOCK :], words, strict=False):
+                    self._sums.add(total, [(row[part], word)], function)
