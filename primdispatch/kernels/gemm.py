@@ -29,6 +29,7 @@ from primdispatch.kernels.runner import GeneratedExecutor, Tasks
 from primdispatch.kernels.source import Reader, Source
 
 _SHORT_DEPTH = 128  # up to here, writing the result takes about as long as computing it
+_STREAMED_TILES = 20
 _TASK_PRODUCTS = 1 << 19  # beside these, finding a task's place costs little
 
 
@@ -106,6 +107,10 @@ def _cut(
     resident = 4 * panels.size <= 0.4 * l2_bytes
     worthwhile = max(16, _TASK_PRODUCTS // (rows * max(panels.size, 256))) if resident else 64
     fitting = l2_bytes // 2 // (pixel_bytes * rows)
+    if (
+        not resident and not source.pixel_floats
+    ):  # long rows are cheaper to fetch again than weights
+        fitting = max(fitting, _STREAMED_TILES)
     pixel_blocks = ceil_div(tiles, max(1, min(worthwhile, fitting)))
     # Threads take runs of tasks, so they split the outer operand and each read all of the inner.
     weights_outermost = not resident and 4 * panels.size > pixels * p.ic * itemsize(p.src.dtype)

@@ -1,4 +1,4 @@
-"""A vector, or a very few, times a matrix. Each weight is used once, so memory sets the pace.
+"""A few vectors times a matrix, or a matrix times one vector. Memory sets the pace.
 
 The weights therefore stay in their own narrow type, and a single call reads them where they lie.
 Under `fpmath`, a plan stores f32 weights in 16 bits.
@@ -21,7 +21,6 @@ from primdispatch.kernels.epilogue import Epilogue
 from primdispatch.kernels.runner import GeneratedExecutor, Tasks
 from primdispatch.kernels.source import Source
 
-_MAX_ROWS = 4
 _LONG_ROW = 512  # from here on, adding up the lanes of a dot product costs little
 _BLOCK_SUMS = 4096  # of a task: they stay in L1
 _SHARED_BYTES = 64 << 10  # of weights; fewer are not worth a second thread
@@ -30,15 +29,16 @@ _NARROWER = {"bf16": "bf16", "f16": "f16", "any": "bf16"}  # bf16 keeps the rang
 
 def _cut(kernel: Multiply, extent: Extent, threads: int) -> Tasks:
     images, lanes = max(1, extent[0]), kernel.isa.lanes
-    nbytes = images * kernel.oc * kernel.ic * itemsize(kernel.weights)
+    rows, outputs = (math.prod(extent[1:]), kernel.oc) if kernel.oc else (1, math.prod(extent[1:]))
+    nbytes = images * outputs * kernel.ic * itemsize(kernel.weights)
     threads = threads if nbytes >= _SHARED_BYTES else 1
-    blocks = ceil_div(kernel.oc, _BLOCK_SUMS // kernel.rows)
+    blocks = ceil_div(outputs, _BLOCK_SUMS // kernel.rows)
     if images < 4 * threads:
         # Columns of [K][N] weights are cut no finer than needed, so that their rows stay long.
         blocks = round_up(blocks, threads * (4 if kernel.by_outputs else 1))
-    block = round_up(ceil_div(kernel.oc, blocks), lanes)
-    blocks = ceil_div(kernel.oc, block)
-    values = {"block": block, "blocks": blocks, "rows": math.prod(extent[1:])}
+    block = round_up(ceil_div(outputs, blocks), lanes)
+    blocks = ceil_div(outputs, block)
+    values = {"block": block, "blocks": blocks, "rows": rows, "outputs": outputs}
     return Tasks(images * blocks, 4 * kernel.scratch_floats(block), values)
 
 
@@ -46,7 +46,7 @@ def _packing(p: Problem) -> Permuted:
     dtype = "f32" if p.weights.dtype in ("f64", "s32") else p.weights.dtype
     if p.weights_zero_points:
         dtype = "f16"  # holds every difference of two bytes
-    elif dtype == "f32" and not p.packs_each_call:
+    elif dtype == "f32" and not p.packs_each_call and p.oc > 1:
         dtype = _NARROWER.get(p.fpmath, dtype)
     packing = matrices(p, dtype)
     is_free = not p.packs_each_call and (p.ic >= _LONG_ROW or p.oc < min(p.ic, 8))
@@ -55,16 +55,29 @@ def _packing(p: Problem) -> Permuted:
 
 def init_conf(p: Problem, target: Target) -> Conf | Refusal:
     assert target.isa
-    if (rows := math.prod(p.out_size)) > _MAX_ROWS:
-        message = f"{rows} rows share each matrix of weights, want at most {_MAX_ROWS}"
-        return (unsupported("rows", rows, _MAX_ROWS, message=message),)
+    # Each row needs registers for a few of its values at once.
+    if (rows := math.prod(p.out_size)) > (most := target.isa.registers // 4) and p.oc > 1:
+        message = f"{rows} rows share each matrix of weights, want at most {most}, or one column"
+        return (unsupported("rows", rows, most, message=message),)
     packing, epilogue, lanes = _packing(p), Epilogue.of(p), target.isa.lanes
-    by_outputs = packing.order == "goidhw"
+    is_column = p.oc == 1 and rows > 1
+    by_outputs = is_column or packing.order == "goidhw"
+    rows, outputs = (1, rows) if is_column else (rows, p.oc)
     kernel = Multiply(
-        target.isa, Source.of(p), packing.dtype, by_outputs, rows, p.ic, p.oc, epilogue
+        target.isa,
+        Source.of(p),
+        packing.dtype,
+        by_outputs,
+        rows,
+        p.ic,
+        None if is_column else p.oc,
+        epilogue,
     )
     cut = functools.partial(_cut, kernel)
-    ic, oc = round_up(p.ic, lanes if by_outputs else 1), round_up(p.oc, 1 if by_outputs else lanes)
+    ic, oc = (
+        round_up(p.ic, lanes if by_outputs else 1),
+        round_up(outputs, 1 if by_outputs else lanes),
+    )
     per_result = ic * (rows + 1.5) + rows * (2 * epilogue.operations + 6 * lanes * by_outputs)
     is_narrowed = p.weights.dtype == "f32" != packing.dtype
     conf = Conf(
@@ -74,7 +87,7 @@ def init_conf(p: Problem, target: Target) -> Conf | Refusal:
         packing_work=packing_work(p, packing),
         work=Work(
             flops=2 * p.batch * oc * per_result,
-            bytes=0.8 * packing.size * itemsize(packing.dtype),
+            bytes=0.8 * packing.size * itemsize(packing.dtype) + target.waiting_bytes(p.data_bytes),
             threads=useful_threads(cut(p.extent, target.threads).count, target.threads),
         ),
         fpmath=packing.dtype if is_narrowed else "strict",

@@ -31,7 +31,7 @@ class Multiply:
     by_outputs: bool  # the weights are [N][K]; else [K][N]
     rows: int  # at most
     ic: int
-    oc: int
+    oc: int | None  # None: the weights are the one vector, and the source is the [N][K] matrix
     epilogue: Epilogue
 
     def scratch_floats(self, block: int) -> int:
@@ -39,7 +39,7 @@ class Multiply:
 
     def emit(self, k: Builder) -> None:
         task = _Task(k, self)
-        task.widen_source()
+        task.widen_vectors()
         if self.by_outputs:
             task.dot_products()
         else:
@@ -48,25 +48,33 @@ class Multiply:
 
 
 class _Task:
-    """Scratch holds the source as f32, then totals and subtotals as [vector][row][lane]."""
+    """Scratch holds the vectors as f32, then totals and subtotals as [vector][row][lane]."""
 
     def __init__(self, k: Builder, spec: Multiply) -> None:
         self.k, self.spec, self.rows = k, spec, range(spec.rows)
         self.image, block = divmod(k.index, k.arg("blocks"))
         self.first = block * k.arg("block")
-        self.count = (spec.oc - self.first).at_most(k.arg("block"))
-        self.weights = k.array(WEIGHTS, spec.weights) + self.image * (spec.ic * spec.oc)
+        self.outputs = spec.oc or k.arg("outputs")
+        self.count = (self.outputs - self.first).at_most(k.arg("block"))
+        reader = Reader(k, spec.source)
+        sides = [(reader.array, reader.load), (k.array(WEIGHTS, spec.weights), k.load)]
+        (self.vectors, self.load_vector), (matrices, self.load_matrix) = (
+            sides if spec.oc else sides[::-1]
+        )
+        self.matrix = matrices + self.image * self.outputs * spec.ic
         self.pitch = round_up(spec.ic, k.lanes)
         self.totals = k.scratch + spec.rows * self.pitch
         self.subtotals = self.totals + k.arg("block") * spec.rows
-        self.streams = min(_STREAMS, (spec.isa.registers - 4) // spec.rows // 2 * 2)
+        self.streams = min(_STREAMS, (spec.isa.registers - 4) // spec.rows)
 
-    def widen_source(self) -> None:
-        k, spec, reader = self.k, self.spec, Reader(self.k, self.spec.source)
+    def widen_vectors(self) -> None:
+        k, spec = self.k, self.spec
         with k.loop(spec.rows) as row:  # a band may have fewer: its last row repeats
             real = self.image * k.arg("rows") + row.at_most(k.arg("rows") - 1)
             for at, lanes in k.pieces(spec.ic, k.lanes):
-                values = reader.load(reader.array + (real * spec.ic + at), lanes)
+                values = self.load_vector(self.vectors + (real * spec.ic + at), lanes)
+                if lanes < k.lanes:  # the other side's filler lanes may hold its zero point
+                    values = k.first_lanes(lanes).select(values, k.zero)
                 k.store(k.scratch + (row * self.pitch + at), values)
 
     def _add(self, a: Vec, b: Vec) -> Vec:
@@ -84,18 +92,18 @@ class _Task:
 
     def _each_vector(self, body: Callable[[Int, Lanes], None]) -> None:
         """Of the task's columns. Only the matrix's last vector can be partial."""
-        k, rest = self.k, self.spec.oc % self.k.lanes
+        k, oc = self.k, self.spec.oc
         whole = self.count // k.lanes * k.lanes
         with k.loop(whole, step=k.lanes) as at:
             body(at, None)
-        if rest:
+        if oc is None or oc % k.lanes:
             with k.when(whole < self.count):
-                body(whole, rest)
+                body(whole, oc % k.lanes if oc else k.first_lanes(self.count - whole))
 
-    def _load_weights(self, at: Ptr, lanes: Lanes) -> Vec:
+    def _load(self, at: Ptr, lanes: Lanes) -> Vec:
         if at.itemsize * self.k.lanes >= CACHE_LINE // 2:
             self.k.prefetch(at + _PREFETCH_BYTES // at.itemsize)
-        return self.k.load(at, lanes)
+        return self.load_matrix(at, lanes)
 
     def add_up_rows(self) -> None:
         k, spec = self.k, self.spec
@@ -106,10 +114,10 @@ class _Task:
             places = [self.subtotals + (at * spec.rows + row * k.lanes) for row in self.rows]
             sums, corner = (
                 list(map(k.load, places)),
-                self.weights + (self.first + at + first * spec.oc),
+                self.matrix + (self.first + at + first * self.outputs),
             )
             for n, factors in enumerate(values):
-                weights = self._load_weights(corner + n * spec.oc, lanes)
+                weights = self._load(corner + n * self.outputs, lanes)
                 sums = [x.fma(weights, total) for x, total in zip(factors, sums, strict=True)]
             for place, total in zip(places, sums, strict=True):
                 k.store(place, total)
@@ -130,16 +138,16 @@ class _Task:
 
     def dot_products(self) -> None:
         k, spec = self.k, self.spec
-        outputs = 1 << self.streams.bit_length() - 1 if k.lanes >= _STREAMS else min(k.lanes, 4)
+        outputs = min(k.lanes, 1 << self.streams.bit_length() - 1)
         square = k.stack(spec.rows * k.lanes)  # [row][output][lane]
         with k.loop(self.count, step=k.lanes) as at:
             self._clear(square, spec.rows * k.lanes**2)
             with k.loop((self.count - at).at_most(k.lanes), step=outputs) as first:
                 columns = [
-                    (self.first + at + first + n).at_most(spec.oc - 1) for n in range(outputs)
+                    (self.first + at + first + n).at_most(self.outputs - 1) for n in range(outputs)
                 ]
                 self._dot(
-                    [self.weights + column * spec.ic for column in columns],
+                    [self.matrix + column * spec.ic for column in columns],
                     square + first * k.lanes,
                 )
             with k.loop(spec.rows) as row:
@@ -152,7 +160,7 @@ class _Task:
         for start, length in k.pieces(self.spec.ic, _SUBTOTAL_TERMS * k.lanes):
             sums = [[Var(k.zero) for _ in columns] for _ in self.rows]
             for at, lanes in k.pieces(length, k.lanes):
-                weights = [self._load_weights(column + (start + at), lanes) for column in columns]
+                weights = [self._load(column + (start + at), lanes) for column in columns]
                 for row, line in enumerate(sums):
                     x = k.load(k.scratch + (start + at + row * self.pitch))
                     for weight, total in zip(weights, line, strict=True):
@@ -164,11 +172,15 @@ class _Task:
     def store(self) -> None:
         k, spec = self.k, self.spec
         with k.loop(k.arg("rows")) as row:
-            pixel = (self.image * k.arg("rows") + row) * spec.oc
+            pixel = (self.image * k.arg("rows") + row) * self.outputs
 
             def finish(at: Int, lanes: Lanes) -> None:
                 total = k.load(self.totals + (at * spec.rows + row * k.lanes))
                 sums = total.bits() if spec.epilogue.is_integer else total
-                spec.epilogue.store_channels(k, sums, pixel, self.first + at, lanes)
+                if spec.oc:
+                    spec.epilogue.store_channels(k, sums, pixel, self.first + at, lanes)
+                else:
+                    offset = pixel + self.first + at
+                    spec.epilogue.store(k, sums, offset, lambda n: k.broadcast(k.array(n)), lanes)
 
             self._each_vector(finish)
