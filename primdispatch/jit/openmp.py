@@ -42,7 +42,8 @@ class Team:
 
     def __init__(self, runtime: Runtime) -> None:
         isa = host_isas()[-1]
-        self._launch, self._member = map(kernel_for, (code.TeamLaunch(isa), code.TeamMember(isa)))
+        self._launch = kernel_for(code.TeamLaunch(isa))
+        self._member = kernel_for(code.TeamMember(isa))
         self._words = code.new_pool()
         self._words[[code.PARALLEL, code.THREAD_NUMBER]] = runtime
         self._words[code.MEMBER] = self._member.address
