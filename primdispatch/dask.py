@@ -13,8 +13,9 @@ import numpy as np
 from primdispatch.api import functions
 from primdispatch.api.inputs import as_array
 from primdispatch.api.operands import binaries, fitted, operand_arrays
-from primdispatch.api.plan import plan_conv
+from primdispatch.api.planning import plan_conv
 from primdispatch.core.counting import ceil_div
+from primdispatch.desc.conv import ConvDesc
 from primdispatch.desc.dtypes import Array
 from primdispatch.desc.post_ops import Binary, Sum, as_post_ops
 from primdispatch.errors import InvalidArguments
@@ -106,6 +107,7 @@ def conv(
     empty = np.empty((0, *batched.shape[1:]), source.dtype)
     plan = plan_conv(empty, weights, bias, padding=padding, **options)
     desc, shape = plan.explain().desc, (batched.shape[0], *plan.out_shape[1:])
+    assert isinstance(desc, ConvDesc)
     spans = (
         (taps - 1) * (gap + 1) + 1 for taps, gap in zip(desc.kernel, desc.dilates, strict=True)
     )
