@@ -1,21 +1,46 @@
 """Convolutions on the fastest implementation that accepts them, with the reasons on request."""
 
-from primdispatch.api.functions import conv, conv_transpose, matmul
-from primdispatch.api.gradients import conv_backward_data, conv_backward_weights
-from primdispatch.api.memory import Memory, reorder
-from primdispatch.api.plan import Plan
-from primdispatch.api.planning import plan_conv, plan_conv_transpose, plan_matmul
-from primdispatch.api.primitives import Convolution, Deconvolution, Matmul, explain
-from primdispatch.core.reason import Reason
-from primdispatch.desc.attr import Attr
-from primdispatch.desc.conv import ConvDesc, DeconvDesc
-from primdispatch.desc.matmul import MatmulDesc
-from primdispatch.desc.memory import MemoryDesc
-from primdispatch.desc.post_ops import Binary, Eltwise, Sum
-from primdispatch.dispatch.report import Report
-from primdispatch.dispatch.verdict import Verdict
-from primdispatch.errors import InvalidArguments, PerformanceWarning, Unimplemented
-from primdispatch.version import __version__
+# The names load on first use, so that the command can take charge of Ctrl-C before NumPy loads.
+TYPE_CHECKING = False  # even importing `typing` would leave a gap
+_HOMES = (
+    "api.functions api.gradients api.memory api.plan api.planning api.primitives core.reason "
+    "desc.attr desc.conv desc.matmul desc.memory desc.post_ops dispatch.report dispatch.verdict "
+    "errors version"
+)
+
+if TYPE_CHECKING:
+    from primdispatch.api.functions import conv, conv_transpose, matmul
+    from primdispatch.api.gradients import conv_backward_data, conv_backward_weights
+    from primdispatch.api.memory import Memory, reorder
+    from primdispatch.api.plan import Plan
+    from primdispatch.api.planning import plan_conv, plan_conv_transpose, plan_matmul
+    from primdispatch.api.primitives import Convolution, Deconvolution, Matmul, explain
+    from primdispatch.core.reason import Reason
+    from primdispatch.desc.attr import Attr
+    from primdispatch.desc.conv import ConvDesc, DeconvDesc
+    from primdispatch.desc.matmul import MatmulDesc
+    from primdispatch.desc.memory import MemoryDesc
+    from primdispatch.desc.post_ops import Binary, Eltwise, Sum
+    from primdispatch.dispatch.report import Report
+    from primdispatch.dispatch.verdict import Verdict
+    from primdispatch.errors import InvalidArguments, PerformanceWarning, Unimplemented
+    from primdispatch.version import __version__
+else:
+
+    def __getattr__(name):
+        if name not in __all__:
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        from importlib import import_module
+
+        found = {}
+        for home in _HOMES.split():
+            found |= vars(import_module(f"{__name__}.{home}"))
+        globals().update({each: found[each] for each in __all__})
+        return found[name]
+
+    def __dir__():
+        return sorted({*globals(), *__all__} - {"TYPE_CHECKING"})
+
 
 __all__ = [
     "Attr",

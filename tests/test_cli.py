@@ -10,6 +10,7 @@ import sys
 import attrs
 import numpy as np
 import pytest
+from processes import run_python
 
 import primdispatch as pdx
 from primdispatch.cli import bench, comparison, explain, peak
@@ -46,6 +47,16 @@ def run_json(capsys):
 def test_version_and_help():
     for flag, text in (("--version", pdx.__version__), ("--help", "explain")):
         assert text in subprocess.check_output([*COMMAND, flag], text=True)
+
+
+def test_the_names_that_load_on_first_use_are_all_there():
+    printed = run_python("""
+        import sys, primdispatch as pdx
+        print("numpy" in sys.modules, set(pdx.__all__) <= set(dir(pdx)), hasattr(pdx, "nothing"))
+        from primdispatch import *
+        print(conv.__name__, Memory.__name__)
+    """)
+    assert printed.split() == ["False", "True", "False", "conv", "Memory"]
 
 
 def test_explain_prints_the_librarys_report(capsys):
@@ -100,6 +111,15 @@ def test_post_ops_have_benchdnns_meanings():
         "--attr-post-ops=relu+",
         "--attr-post-ops=add:f32:99",
         "--attr-post-ops=sum:1:0.5",
+        "--cfg=u8s8",
+        "--matmul",
+        "--attr-scales=src:per_oc",
+        "--attr-scales=wei:2",
+        "--attr-scales=dst:common:0",
+        "--attr-zero-points=src:common:1",
+        "--shape=x:1",
+        "--log=no-such-file",
+        "no-such-file.onnx",
     ],
     ids=lambda bad: bad[:30],
 )
@@ -119,12 +139,11 @@ def test_a_problem_too_big_for_memory(capsys, command):
 
 
 @posix
-def test_a_limit_on_the_address_space_counts():
-    words = ["sh", "-c", 'ulimit -v 3000000; exec "$@"', "sh", *COMMAND, "bench"]
+@pytest.mark.parametrize("large", ["mb8ic64ih1024oc64kh3", "mb9999ic9999ih9999oc9999kh3"])
+def test_a_limit_on_the_address_space_counts(large):
+    words = ["sh", "-c", 'ulimit -v 2097152; exec "$@"', "sh", *COMMAND, "bench"]
     environment = os.environ | {"OPENBLAS_NUM_THREADS": "1"}
-    done = subprocess.run(
-        [*words, LAYER, "mb8ic64ih1024oc64kh3"], capture_output=True, text=True, env=environment
-    )
+    done = subprocess.run([*words, LAYER, large], capture_output=True, text=True, env=environment)
     assert (done.returncode, done.stdout, done.stderr.count("\n")) == (2, "", 1)
 
 
@@ -148,6 +167,23 @@ def test_no_implementation_is_status_1(run_json, capsys, command):
         "ic17oc17_iw8ow4kw1pw0sw2 --attr-post-ops=add:f32:per_tensor+div:s8:per_oc+mul:f16:5",
         "mb1ic3ih100oc4kh3ph5",
         "mb0ic3ih8oc4kh3",
+        "--deconv g2ic4oc6_ih5oh11kh3sh2ph1dh1_iw4kw2sw3 --dir=FWD_B --attr-post-ops=sum+relu",
+        "--deconv ic4oc3_id3kd2sd2 --dt=f16 --tag=nchw",
+        "--matmul 2x1x5x19:1x3x19x7 --bia-dt=f32 --bia_mask=8 --attr-post-ops=add:f32:per_tensor",
+        "3x9x4:3x4x6 --stag=acb --wtag=acb --dtag=bac --bia-dt=f32 --dt=bf16",
+        "1x70:70x40 --fpmath=bf16",
+        "3x0:0x4 --dir=FWD_B",
+        f"{LAYER} --dt=u8:s8:s32 --attr-zero-points=src:common:200+wei:per_oc --bia-dt=s32",
+        f"{LAYER} --cfg=u8s8u8 --dir=FWD_B --attr-scales=src:common+wei:per_oc+dst:common"
+        " --attr-zero-points=src:common:128+dst:common:7 --attr-post-ops=sum:0.02:3+relu:0.1",
+        f"{LAYER} --dt=s8 --attr-scales=wei:common --attr-post-ops=gelu_erf",
+        f"{LAYER} --dt=f32:f32:s8 --attr-scales=dst:common:0.02",
+        "--deconv ic5ih4oc3kh3sh2 --dt=s8:u8:f32 --attr-zero-points=src:common:-9+wei:common:100",
+        "5x33:33x18 --dt=u8:u8:s8 --attr-zero-points=src:0:128+wei:per_oc:120 --attr-scales=wei:2",
+        "g2ic4oc6_ih9kh3sh2ph1dh1_iw8kw2sw3 --dir=BWD_D",
+        "g2ic4oc6_ih9kh3sh2ph1dh1_iw8kw2sw3 --dir=BWD_WB --tag=nchw",
+        "--deconv g2ic4oc6_iw5kw3sw2pw1 --dir=BWD_D --dt=bf16",
+        "--deconv g2ic4oc6_iw5kw3sw2pw1 --dir=BWD_W",
     ],
 )
 def test_check_runs_every_entry_that_can(run_json, words):
@@ -189,6 +225,69 @@ def test_one_bad_pixel_of_a_large_result_is_caught(run_json, capsys, monkeypatch
     assert run_json(*words, status=1)["problems"][0]["entries"][0]["correct"] is False
     assert main(words) == 1
     assert "WRONG" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(
+    ("flags", "fault"),
+    [
+        ("--dt=u8:s8:s32", "off by one"),
+        ("--dt=u8:s8:f32", "off by one"),
+        ("--dt=s8 --attr-scales=wei:per_oc", "off by one"),
+        ("--dt=u8:s8:u8", "unwritten"),
+        ("--dir=BWD_D", "off by one"),
+        ("--dir=BWD_W", "off by one"),
+        ("--dir=BWD_WB", "bias"),
+    ],
+)
+def test_one_bad_value_of_integers_or_a_gradient_is_caught(run_json, monkeypatch, flags, fault):
+    sound = Workload.contender
+
+    def faulty(workload, candidate):
+        contender = sound(workload, candidate)
+
+        def call():
+            before = workload.dst[0, 0, 123, 77, 1]
+            contender.call()
+            result = workload.dst if workload.gradient is None else workload.gradient
+            result = workload.diff_bias if fault == "bias" else result
+            if fault == "unwritten":
+                result[0, 0, 123, 77, 1] = before
+            else:
+                result.flat[0] += -1 if result.flat[0] > 0 else 1
+
+        return attrs.evolve(contender, call=call)
+
+    words = ("check", "mb1ic2ih200oc4kh3", "--impl=reference", *flags.split())
+    assert run_json(*words)["passed"]
+    monkeypatch.setattr(Workload, "contender", faulty)
+    assert not run_json(*words, status=1)["passed"]
+
+
+@pytest.mark.parametrize("flags", ["", "--attr-scales=src:common:0.5", "--attr-scales=wei:per_oc"])
+def test_bytes_are_judged_on_a_result_that_is_not_saturated(run_json, monkeypatch, flags):
+    sound, workloads = Workload.contender, []
+    monkeypatch.setattr(Workload, "contender", lambda w, c: workloads.append(w) or sound(w, c))
+    run_json("check", LAYER, "--impl=reference", "--dt=u8:s8:s8", *flags.split())
+    result = workloads[0].dst
+    assert np.mean((result > -128) & (result < 127) & (result != 0)) > 0.3
+
+
+def test_lists_of_values_run_as_a_cross_product(run_json):
+    found = run_json("explain", LAYER, "--dt=f16,u8:s8:s32", "--mb=2,3")["problems"]
+    assert [problem["normalised"]["dst"][:5] for problem in found] == [
+        "f16 2",
+        "f16 3",
+        "s32 2",
+        "s32 3",
+    ]
+
+
+@pytest.mark.parametrize(
+    "words", ["--deconv ic4ih5oc4kh2sh2", "4x9:9x5 --dt=s8", f"{LAYER} --dir=BWD_W"]
+)
+def test_tune_takes_every_kind_of_problem(run_json, words):
+    origins = [run_json("tune", *words.split())["problems"][0]["timings"] for _ in range(2)]
+    assert origins == ["saved", "found"]
 
 
 def test_bench_ends_with_the_choices_over_the_best(run_json, capsys, monkeypatch):
@@ -275,3 +374,20 @@ def test_ctrl_c_is_quiet(capsys, monkeypatch):
     monkeypatch.setattr(explain.primitive, "explain", interrupted)
     assert main(["explain", LAYER]) == 130
     assert capsys.readouterr() == ("", "")
+
+
+@posix
+@pytest.mark.parametrize("module", ["numpy", "rich", None])
+def test_ctrl_c_during_an_import_or_the_exit_is_quiet(module):
+    code = f"""
+import atexit, runpy, signal, sys
+def interrupt(event, args):
+    if event == "import" and args[0].partition(".")[0] == {module!r}:
+        signal.raise_signal(signal.SIGINT)
+signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job inherits it ignored
+sys.addaudithook(interrupt)
+atexit.register(signal.raise_signal, signal.SIGINT)
+runpy.run_module("primdispatch", run_name="__main__")
+"""
+    done = subprocess.run([sys.executable, "-c", code, "--version"], capture_output=True)
+    assert (done.returncode, done.stderr, bool(done.stdout)) == (130, b"", module is None)

@@ -19,25 +19,34 @@ _PURPOSES = {
 }
 # (flags, placeholder, help)
 _PROBLEM_FLAGS = (
-    ("--dt", "TYPE", "one type, or src:weights:dst (default: f32)"),
+    ("--dt", "TYPE", "one type, or src:weights:dst such as u8:s8:s32 (default: f32)"),
+    ("--cfg", "TYPES", "the old form of --dt, such as u8s8u8"),
+    ("--dst-dtype", "TYPE", "type of the destination"),
     ("--bia-dt", "TYPE", "add a bias of this type"),
+    ("--bia-mask --bia_mask", "MASK", "the axes along which a matmul's bias varies (default: 2)"),
     ("--tag", "TAG", "layout of the source and the destination, such as nhwc (default: any)"),
     ("--stag", "TAG", "layout of the source"),
     ("--wtag", "TAG", "layout of the weights; other than any, they are packed on each call"),
     ("--dtag", "TAG", "layout of the destination"),
     ("--alg", "ALG", "auto (default), direct or wino"),
     ("--dir", "DIR", "FWD_I (default), FWD_D, FWD_B (with a bias), BWD_D, BWD_W or BWD_WB"),
-    ("--mb", "N", "batch size, in place of each descriptor's"),
+    ("--mb", "SIZE", "batch size, in place of each descriptor's"),
     ("--attr-post-ops --post-ops", "OPS", "such as sum+relu or add:f32:per_oc+clip:0:6"),
+    ("--attr-scales", "SCALES", "such as src:common:0.5+wei:per_oc+dst:common:2"),
+    ("--attr-zero-points", "POINTS", "such as src:common:128+dst:common:3"),
+    ("--attr-fpmath --fpmath", "MODE", ", ".join(FPMATH_MODES)),
 )
+# Each spelling in a batch file, and the option that it sets.
+PROBLEM_OPTIONS = {
+    flag[2:]: flags.split()[0][2:] for flags, _, _ in _PROBLEM_FLAGS for flag in flags.split()
+} | {name: name for name in ("attr-oscale", "attr-deterministic")}
+DRIVERS = {"conv": "convolutions (default)", "deconv": "deconvolutions", "matmul": "matmuls"}
 _ATTR_FLAGS = (
     ("--heuristics", "MODE", ", ".join(HEURISTICS)),
     ("--threads", "N", "default: the cores that this process may use"),
     ("--impl", "NAME", "force an algorithm or an entry, such as winograd or winograd:numpy"),
     ("--max-isa", "ISA", ", ".join(ISA_CAPS)),
     ("--max-scratch", "BYTES", "such as 65536, 512K or 8M"),
-    ("--fpmath --attr-fpmath", "MODE", ", ".join(FPMATH_MODES)),
-    ("--dst-dtype", "TYPE", "type of the destination"),
     ("--engine", "NAME", "default: cpu"),
 )
 
@@ -56,13 +65,25 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
                 f"unknown argument {shown(word)}; see 'primdispatch {args.command} --help'"
             )
         args.problems.append(word)
+    if args.command != "cache" and not (args.problems or args.batch or args.log):
+        raise InvalidArguments(
+            f"give a descriptor such as {_EXAMPLE}, an ONNX model, --batch=FILE or --log=FILE"
+        )
     return args
+
+
+def problem_options(args: argparse.Namespace) -> dict[str, str]:
+    """Those that were given."""
+    if args.dt and args.cfg:
+        raise InvalidArguments("--cfg is the old form of --dt; give one of them")
+    names = dict.fromkeys(("driver", *PROBLEM_OPTIONS.values()))
+    return {name: value for name in names if (value := vars(args).get(name.replace("-", "_")))}
 
 
 def _parser() -> argparse.ArgumentParser:
     parser = _Parser(
         prog="primdispatch",
-        description="Explain, check, time and tune convolutions.",
+        description="Explain, check, time and tune convolutions, deconvolutions and matmuls.",
         epilog=f"example: primdispatch explain {_EXAMPLE} --tag nhwc",
         allow_abbrev=False,
     )
@@ -89,9 +110,21 @@ def _parser() -> argparse.ArgumentParser:
 
 
 def _add_problem_arguments(command: argparse.ArgumentParser) -> None:
-    text = f"a benchdnn descriptor, such as {_EXAMPLE}"
-    command.add_argument("problems", nargs="+", metavar="PROBLEM", help=text)
-    problem = command.add_argument_group("the problem, in benchdnn's terms")
+    text = f"a benchdnn descriptor, such as {_EXAMPLE}, or a file MODEL.onnx"
+    command.add_argument("problems", nargs="*", metavar="PROBLEM", help=text)
+    for flag, placeholder, text in (
+        ("--batch", "FILE", "a benchdnn batch file"),
+        ("--log", "FILE", "what a program printed under ONEDNN_VERBOSE=1"),
+        ("--shape", "INPUT:DIMS", "the shape of a model's input, such as image:1x3x224x224"),
+    ):
+        command.add_argument(flag, action="append", default=[], metavar=placeholder, help=text)
+    problem = command.add_argument_group("the problem, in benchdnn's terms; commas list values")
+    drivers = problem.add_mutually_exclusive_group()
+    for name, plural in DRIVERS.items():
+        text = f"the descriptors are {plural}"
+        drivers.add_argument(
+            f"--{name}", dest="driver", action="store_const", const=name, help=text
+        )
     dispatch = command.add_argument_group("the dispatch, as the fields of Attr")
     for group, table in ((problem, _PROBLEM_FLAGS), (dispatch, _ATTR_FLAGS)):
         for flags, placeholder, text in table:

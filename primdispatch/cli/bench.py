@@ -6,8 +6,10 @@ from argparse import Namespace
 import attrs
 from rich.text import Text
 
-from primdispatch.cli import output, plot, problems, tables
+from primdispatch.cli import gain, output, plot, problems, tables
 from primdispatch.cli.comparison import Comparison, Row, compare, total
+from primdispatch.desc.attr import Attr
+from primdispatch.desc.operation import Desc
 from primdispatch.dispatch.timing import Effort
 from primdispatch.dispatch.units import duration
 
@@ -19,28 +21,41 @@ _DST_COPIES = 2.5  # the oracle keeps what a sum adds, and makes masks
 
 
 def run(args: Namespace) -> int:
-    cases = problems.read(args, runs=True, dst_copies=_DST_COPIES)
+    found = problems.read(args, runs=True, dst_copies=_DST_COPIES)
     if args.plot is not None:
         plot.check_possible(args.plot)
-    results = []
-    for index, case in enumerate(cases):
-        with output.progress_bar(index, len(cases)) as progress:
-            results.append(compare(case, _EFFORTS[args.command], progress))
-        if not args.json:
-            _show(results[-1])
+    results: list[Comparison] = []
+    compared = []  # on all their entries
+    done: dict[tuple[Desc, Attr, bool], Comparison] = {}  # a model repeats its layers
+    for index, case in enumerate(found.cases):
+        # A log asks what the dispatcher's choices would gain, and gets one table at the end.
+        only_chosen = args.command == "bench" and case.logged is not None
+        key = (case.desc, case.attr, only_chosen)
+        if key not in done:
+            with output.progress_bar(index, len(found.cases)) as progress:
+                done[key] = compare(case, _EFFORTS[args.command], progress, only_chosen)
+        results.append(attrs.evolve(done[key], case=case))
+        if not only_chosen:
+            compared.append(results[-1])
+            if not args.json:
+                _show(results[-1])
 
     passed = all(result.passed for result in results)
-    overall = total(results) if args.command == "bench" else None
+    overall = total(compared) if args.command == "bench" else None
     if args.json:
         output.show_json(
             args.command,
             passed=passed,
             problems=[result.to_dict() for result in results],
             total=attrs.asdict(overall) if overall else None,
+            log=gain.totals(results, found.other_seconds) if args.command == "bench" else None,
+            unusable=found.unusable_as_dicts(),
         )
     else:
-        _show_notes(results)
-        if overall and len(results) > 1:
+        if args.command == "bench":
+            gain.show(results, found.other_seconds)
+        _show_notes(compared)
+        if overall and len(compared) > 1:
             output.show(
                 f"Total of {overall.problems} problems: chosen {duration(overall.chosen_seconds)}"
                 f" / best {duration(overall.best_seconds)} = {overall.ratio:.3f}"
@@ -72,7 +87,9 @@ def _figures(row: Row, best: Row | None) -> list[str | Text]:
     if row.seconds is None or row.error is None:
         return [Text("not run", "dim"), "", "", "", estimate, ""]
     ratio = f"{row.seconds / best.seconds:.2f}" if best and best.seconds else ""
-    error = "NaN or unwritten" if math.isnan(row.error) else f"{row.error:.1e}"
+    error = (
+        "NaN or unwritten" if math.isnan(row.error) else f"{row.error:.1e}" if row.error else "0"
+    )
     return [
         duration(row.seconds),
         Text(ratio, "green" if row is best else ""),
@@ -96,11 +113,14 @@ def _show_notes(results: list[Comparison]) -> None:
 
 def _outcome(results: list[Comparison]) -> Text:
     judged = [row.correct for result in results for row in result.rows if row.correct is not None]
-    tolerances = sorted({result.tolerance for result in results if result.tolerance})
+    tolerances = {result.tolerance for result in results if result.tolerance is not None}
     parts = []
     if judged:
-        within = " or ".join(f"{tolerance:g}" for tolerance in tolerances)
-        parts.append(f"{sum(judged)} of {len(judged)} results are within {within} of float64")
+        bounds = " or ".join(f"{tolerance:g}" for tolerance in sorted(tolerances) if tolerance)
+        kinds = ["the right integers"] * (0 in tolerances) + [f"within {bounds} of float64"] * bool(
+            bounds
+        )
+        parts.append(f"{sum(judged)} of {len(judged)} results are {', or '.join(kinds)}")
     if refused := sum(not result.report.chosen for result in results):
         parts.append(f"no implementation for {refused} of {len(results)} problems")
     passed = all(result.passed for result in results)

@@ -5,7 +5,7 @@ from typing import Any
 
 import attrs
 
-from primdispatch.cli.oracle import Oracle
+from primdispatch.cli.oracle import oracle_for
 from primdispatch.cli.peak import Peak, peak_for
 from primdispatch.cli.problems import Case, can_run
 from primdispatch.core.types import TOLERANCE
@@ -53,7 +53,7 @@ class Comparison:
 
     def to_dict(self) -> dict[str, Any]:
         return {
-            "name": self.case.name,
+            **self.case.to_dict(),
             "problem": self.report.problem,
             "flops": self.case.problem.flops,
             "chosen": self.report.chosen,
@@ -75,18 +75,21 @@ class Total:
     ratio: float
 
 
-def compare(case: Case, effort: timing.Effort, progress: timing.Progress) -> Comparison:
+def compare(
+    case: Case, effort: timing.Effort, progress: timing.Progress, only_chosen: bool = False
+) -> Comparison:
     desc, attr = case.desc, case.attr
     # Under "measure" the dispatcher's candidates hold timings, and the table wants estimates.
     unmeasured = attrs.evolve(attr, heuristics="default")
     able = list(filter(can_run, primitive.dispatch(desc, unmeasured, case.usage).candidates))
     report, p, *_ = primitive.dispatch(desc, attr, case.usage, progress=progress)
+    able = [c for c in able if not only_chosen or c.entry.name == report.chosen]
     if not able or not p.batch:
         return Comparison(case, report)
 
     progress("peak", 0)
     peak, workload = peak_for(p, attr), Workload(desc, attr, p)
-    oracle = Oracle(desc, attr, workload)
+    oracle = oracle_for(desc, attr, workload)
     worthwhile = measure.worth_timing(able, effort)
     contenders = {}
     for candidate in able:
@@ -98,7 +101,6 @@ def compare(case: Case, effort: timing.Effort, progress: timing.Progress) -> Com
         contenders, effort, progress, lambda name, run: errors.update({name: oracle.error(run)})
     )
 
-    tolerance = max(TOLERANCE[tensor.dtype] for tensor in (desc.src, desc.weights, desc.dst))
     rows = []
     for candidate in able:
         name = candidate.entry.name
@@ -111,10 +113,13 @@ def compare(case: Case, effort: timing.Effort, progress: timing.Progress) -> Com
         )
         if name in times:
             rate = p.flops / times[name]
+            tolerance = oracle.tolerance
+            if candidate.conf.fpmath != "strict":  # tf32 has the digits of f16
+                tolerance = max(tolerance, TOLERANCE[candidate.conf.fpmath.replace("tf32", "f16")])
             row = attrs.evolve(row, seconds=times[name], gflops=rate / 1e9, error=errors[name])
             row = attrs.evolve(row, peak_share=rate / peak.flops, correct=errors[name] <= tolerance)
         rows.append(row)
-    return Comparison(case, report, tuple(rows), peak, tolerance)
+    return Comparison(case, report, tuple(rows), peak, oracle.tolerance)
 
 
 def total(comparisons: Sequence[Comparison]) -> Total | None:

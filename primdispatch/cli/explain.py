@@ -2,22 +2,24 @@
 
 from argparse import Namespace
 
-from primdispatch.cli import output, problems
+from primdispatch.cli import gain, output, problems
 from primdispatch.dispatch import primitive
 
 
 def run(args: Namespace) -> int:
-    cases = problems.read(args, runs=(args.heuristics or "").lower() == "measure")
+    found = problems.read(args, runs=(args.heuristics or "").lower() == "measure")
     results = []
-    for index, case in enumerate(cases):
+    for index, case in enumerate(found.cases):
         report = primitive.explain(case.desc, case.attr, case.usage)
-        results.append({"name": case.name, **report.to_dict()})
+        results.append(case.to_dict() | report.to_dict())
         if not args.json:
             if index:
                 output.show()
             if case.name:
                 output.show(case.name)
+            if case.logged:
+                output.show(gain.heading(case.logged))
             output.show(report)
     if args.json:
-        output.show_json("explain", problems=results)
+        output.show_json("explain", problems=results, unusable=found.unusable_as_dicts())
     return 0 if all(result["chosen"] for result in results) else 1

@@ -1,46 +1,26 @@
-"""The entry point: it runs a command, and turns whatever stops it into an exit status."""
+"""The entry point. It takes charge of Ctrl-C before anything slow is imported."""
 
-import contextlib
 import os
-import sys
+import signal
 from collections.abc import Sequence
 
-from primdispatch.cli import bench, cache, explain, tune
-from primdispatch.cli.arguments import parse
-from primdispatch.cli.output import complain
-from primdispatch.errors import InvalidArguments
-
-_COMMANDS = {
-    "explain": explain.run,
-    "check": bench.run,
-    "bench": bench.run,
-    "tune": tune.run,
-    "cache": cache.run,
-}
-_BAD_INPUT = 2
-_INTERRUPTED, _PIPE_CLOSED = 130, 141  # as a shell reports SIGINT and SIGPIPE
+_INTERRUPTED = 130  # as a shell reports SIGINT
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    """Without `argv` the process is the command's own, and Ctrl-C ends it."""
+    if argv is None and signal.getsignal(signal.SIGINT) is signal.default_int_handler:
+        signal.signal(signal.SIGINT, _leave)
     try:
-        try:
-            args = parse(argv)
-            return _COMMANDS[args.command](args)
-        finally:
-            sys.stdout.flush()
-    except InvalidArguments as error:
-        complain(str(error))
-        return _BAD_INPUT
-    except MemoryError as error:
-        complain(f"not enough memory: {error}" if str(error) else "not enough memory")
-        return _BAD_INPUT
+        from primdispatch.cli import commands
+
+        return commands.run(argv)
     except KeyboardInterrupt:
         return _INTERRUPTED
-    except OSError as error:
-        # Python flushes once more on its way out, and would report that failure too.
-        with contextlib.suppress(OSError, ValueError):
-            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        if isinstance(error, BrokenPipeError):
-            return _PIPE_CLOSED
-        complain(str(error))
-        return _BAD_INPUT
+
+
+def _leave(number: int, frame: object) -> None:
+    """An exception would be printed where it met an extension's import, a callback or `atexit`."""
+    if os.isatty(2):
+        os.write(2, b"\x1b[?25h\n")  # a progress bar hides the cursor
+    os._exit(_INTERRUPTED)

@@ -51,12 +51,17 @@ def _finite(value: Any) -> Any:
     return None if isinstance(value, float) and not math.isfinite(value) else value
 
 
+def printable(text: str) -> str:
+    """Text from a file must not steer the terminal."""
+    return "".join(letter if letter.isprintable() else "?" for letter in text)
+
+
 def complain(message: str) -> None:
     line = " ".join(message.split())
     if len(line) > _LONGEST_COMPLAINT:
         half = _LONGEST_COMPLAINT // 2
         line = f"{line[:half]}...{line[-half:]}"
-    print(f"primdispatch: {line}", file=sys.stderr)
+    print(f"primdispatch: {printable(line)}", file=sys.stderr)
 
 
 @contextlib.contextmanager

@@ -1,5 +1,6 @@
 """`--plot`: a bar for each entry's speed, and a panel for each problem."""
 
+import io
 import math
 from collections.abc import Sequence
 from pathlib import Path
@@ -56,8 +57,11 @@ def draw(results: Sequence[Comparison], file: str) -> None:
     handles = [*patches[: 2 + any_wrong], peak]
     figure.legend(handles=handles, loc="outside lower center", ncols=4, frameon=False)
     figure.suptitle(cpu_name())
+    image = io.BytesIO()  # drawing takes seconds, and Ctrl-C must not leave half a file
+    dpi = min(130, math.sqrt(_MOST_PIXELS / (width * height)))
+    figure.savefig(image, format=Path(file).suffix[1:].lower(), dpi=dpi)
     try:
-        figure.savefig(file, dpi=min(130, math.sqrt(_MOST_PIXELS / (width * height))))
+        Path(file).write_bytes(image.getvalue())
     except OSError as error:
         raise _unwritable(file, error) from None
 

@@ -1,133 +1,171 @@
-"""From descriptors and flags to the problems that a command works on."""
+"""From the arguments to the problems that a command works on."""
 
 import re
 from argparse import Namespace
 from collections.abc import Iterator
+from typing import Any
 
 import attrs
 
 from primdispatch import impls
-from primdispatch.cli.post_ops import parse_post_ops
+from primdispatch.cli import options, output
+from primdispatch.cli.arguments import problem_options
+from primdispatch.cli.batch import read_batch
+from primdispatch.cli.log import read_log
+from primdispatch.cli.requests import Logged, Reading, Request, Unusable
 from primdispatch.core.normalise import normalise
 from primdispatch.core.problem import Problem, Usage
 from primdispatch.desc import checks
-from primdispatch.desc.attr import Attr
-from primdispatch.desc.conv import ConvDesc
-from primdispatch.desc.dtypes import dtype_name
-from primdispatch.desc.memory import MemoryDesc
-from primdispatch.desc.tags import parse_tag
+from primdispatch.desc.attr import MAX_THREADS, Attr
+from primdispatch.desc.operation import Desc
 from primdispatch.dispatch import free_memory, walk
 from primdispatch.dispatch.workload import memory_needed
 from primdispatch.errors import InvalidArguments
+from primdispatch.host.cpu import core_budget
 
-_ALGORITHMS = {"auto": "auto", "direct": "direct", "wino": "winograd", "winograd": "winograd"}
-# The kind of propagation, and whether there is a bias.
-_DIRECTIONS = {
-    "fwd_i": ("forward_inference", False),
-    "fwd_d": ("forward_training", False),
-    "fwd_b": ("forward_training", True),
-    "bwd_d": ("backward_data", False),
-    "bwd_w": ("backward_weights", False),
-    "bwd_wb": ("backward_weights", True),
-}
-# One flag serves problems of any rank, with groups or without.
-_ANY_RANK = {"nchw": "abx", "nhwc": "axb", "oihw": "abx", "goihw": "abx"}
+_MOST_COMPLAINTS = 100
 
 
 @attrs.frozen
 class Case:
-    text: str  # as it was given, with its name
-    desc: ConvDesc
+    name: str
+    desc: Desc
     attr: Attr
     usage: Usage
-
-    @property
-    def name(self) -> str:
-        """What follows the descriptor's `n`."""
-        name = "".join(re.split("[nN]", self.text, maxsplit=1)[1:]).strip().strip('"')
-        return "".join(c if c.isprintable() else "?" for c in name[:60])
+    logged: Logged | None = None
 
     @property
     def problem(self) -> Problem:
         return normalise(self.desc, self.attr, self.usage)
 
+    def to_dict(self) -> dict[str, Any]:
+        return {"name": self.name, "logged": attrs.asdict(self.logged) if self.logged else None}
 
-def read(args: Namespace, runs: bool, dst_copies: float = 0) -> list[Case]:
-    """All the problems, checked, so that a bad one stops the command before any work.
 
-    Where the command `runs` them, they must fit in memory, with `dst_copies` more results.
+@attrs.define
+class Problems:
+    cases: list[Case] = attrs.Factory(list)
+    unusable: list[Unusable] = attrs.Factory(list)
+    other_seconds: dict[str, float] = attrs.Factory(dict)  # of the logs' other primitives
+
+    def unusable_as_dicts(self) -> list[dict[str, Any]]:
+        return [
+            {**attrs.asdict(item.place), "reason": item.reason, "count": item.count}
+            for item in self.unusable
+        ]
+
+
+def read(args: Namespace, runs: bool, dst_copies: float = 0) -> Problems:
+    """All the problems, checked before any work.
+
+    A bad argument stops the command; a bad line of a file is reported and left out. Where the
+    command `runs` the problems, they must fit in memory, with `dst_copies` more results.
     """
-    found = list(_cases(args))
-    for case in found:
-        desc, p = case.desc, case.problem
-        able = [c for c in walk.ask_all(impls.algorithms_for(p), p, case.attr) if can_run(c)]
-        if runs and able:
-            copies = int(dst_copies * p.dst_elements * p.arithmetic.itemsize)
-            free_memory.require(memory_needed(desc, case.attr, p, able) + copies, str(desc))
+    dispatch, usage, found = _dispatch(args), Usage(one_call=args.one_call), Problems()
+    for file, reading in _readings(args):
+        before = len(found.cases)
+        for request in reading.requests:
+            try:
+                case = case_of(request, dispatch, usage)
+                _check(case, runs, dst_copies)
+                found.cases.append(case)
+            except (InvalidArguments, MemoryError) as error:
+                if request.place is None:
+                    raise
+                count = request.logged.calls if request.logged else 1
+                reading.reject(request.place, str(error), count)
+        unusable = sorted(
+            reading.unusable.values(), key=lambda u: (u.place.file, u.place.line or 0)
+        )
+        if len(found.cases) == before:
+            raise InvalidArguments(_nothing_in(file, unusable))
+        found.unusable += unusable
+        for kind, seconds in reading.other_seconds.items():
+            found.other_seconds[kind] = found.other_seconds.get(kind, 0) + seconds
+    for item in found.unusable[:_MOST_COMPLAINTS]:
+        repeats = f" (and {item.count - 1:,} more like it)" if item.count > 1 else ""
+        output.complain(f"{item.place}: {item.reason}{repeats}")
+    if found.unusable:
+        more = "; --json lists them all" if len(found.unusable) > _MOST_COMPLAINTS else ""
+        output.complain(f"{_counted(found.unusable)} could not be used{more}")
     return found
+
+
+def case_of(request: Request, dispatch: Attr, usage: Usage) -> Case:
+    desc = options.desc_of(request.sizes, request.options)
+    attr = options.attr_of(desc, request.options, dispatch)
+    if request.logged and request.logged.threads and not attr.threads:  # for a fair comparison
+        attr = attrs.evolve(attr, threads=min(request.logged.threads, core_budget(), MAX_THREADS))
+    if isinstance(request.sizes, str):
+        name = "".join(re.split("[nN]", request.sizes, maxsplit=1)[1:]).strip().strip('"')
+    else:
+        name = (request.place and request.place.node) or ""
+    return Case(output.printable(name[:120]), desc, attr, usage, request.logged)
 
 
 def can_run(candidate: walk.Candidate) -> bool:
     return all(reason.kind == "heuristic" for reason in candidate.reasons)
 
 
-def _cases(args: Namespace) -> Iterator[Case]:
+def _check(case: Case, runs: bool, dst_copies: float) -> None:
+    desc, p = case.desc, case.problem
+    if not (runs or case.attr.impl or case.attr.skip):  # asking takes ten times as long
+        return
+    able = [c for c in walk.ask_all(impls.algorithms_for(p), p, case.attr) if can_run(c)]
+    if runs and able:
+        copies = int(dst_copies * p.dst_elements * p.arithmetic.itemsize)
+        free_memory.require(memory_needed(desc, case.attr, p, able) + copies, str(desc))
+
+
+def _readings(args: Namespace) -> Iterator[tuple[str, Reading]]:
+    flags = problem_options(args)
+    if args.shape and not any(map(_is_model, args.problems)):
+        raise InvalidArguments("--shape is for the inputs of an ONNX model, and there is none")
     for text in args.problems:
-        desc = _desc(text, args)
-        yield Case(text, desc, _attr(args, desc), Usage(one_call=args.one_call))
+        if _is_model(text):
+            try:
+                from primdispatch.cli.model import read_model
+            except ImportError:
+                raise InvalidArguments(
+                    "reading a model needs onnx: install primdispatch with its [onnx] extra"
+                ) from None
+            yield text, read_model(text, flags, args.shape)
+        else:
+            reading = Reading()
+            reading.add(Request(text, flags))
+            yield text, reading
+    for file in args.batch:
+        yield file, read_batch(file, flags)
+    for file in args.log:
+        yield file, read_log(file, flags)
 
 
-def _desc(text: str, args: Namespace) -> ConvDesc:
-    algorithm = _ALGORITHMS[checks.choice("--alg", args.alg or "auto", _ALGORITHMS)]
-    prop_kind, has_bias = _DIRECTIONS[checks.choice("--dir", args.dir or "fwd_i", _DIRECTIONS)]
-    desc = ConvDesc.parse(text, algorithm=algorithm, prop_kind=prop_kind)
-    src_type, weights_type, dst_type = _types(args.dt or "f32")
-    if args.dst_dtype:
-        dst_type = dtype_name("--dst-dtype", args.dst_dtype)
-    bias_type = "f64" if dst_type == "f64" else "f32"
-    if args.bia_dt:
-        has_bias, bias_type = True, dtype_name("--bia-dt", args.bia_dt)
-    batch = checks.integer("--mb", args.mb or desc.src.dims[0], least=0)
-
-    def data(like: MemoryDesc, dtype: str, flag: str, tag: str | None) -> MemoryDesc:
-        dims = (batch, *like.dims[1:])
-        return _tensor(dims, dtype, flag if tag else "--tag", tag or args.tag)
-
-    return attrs.evolve(
-        desc,
-        src=data(desc.src, src_type, "--stag", args.stag),
-        weights=_tensor(desc.weights.dims, weights_type, "--wtag", args.wtag),
-        dst=data(desc.dst, dst_type, "--dtag", args.dtag),
-        bias=MemoryDesc(desc.dst.dims[1:2], bias_type, "x") if has_bias else None,
-    )
+def _is_model(text: str) -> bool:
+    return text.lower().endswith(".onnx")
 
 
-def _types(text: str) -> list[str]:
-    names = [dtype_name("--dt", name) for name in text.split(":")]
-    if len(names) not in (1, 3):
-        raise InvalidArguments(f"--dt takes one type or src:weights:dst, got {checks.shown(text)}")
-    return names * (3 // len(names))
+def _counted(unusable: list[Unusable]) -> str:
+    count = sum(item.count for item in unusable)
+    kinds = dict.fromkeys("line" if item.place.node is None else "node" for item in unusable)
+    return f"{count:,} " + " or ".join(kind + "s" * (count > 1) for kind in kinds)
 
 
-def _tensor(dims: tuple[int, ...], dtype: str, flag: str, tag: str | None) -> MemoryDesc:
-    if not tag or tag.lower() == "any":
-        return MemoryDesc(dims, dtype)
-    if tag.lower() in _ANY_RANK and len(tag) != len(dims):
-        tag = _ANY_RANK[tag.lower()]
-    parse_tag(tag, len(dims), flag)  # for an error that names the flag
-    return MemoryDesc(dims, dtype, tag)
+def _nothing_in(file: str, unusable: list[Unusable]) -> str:
+    if not unusable:
+        return f"{file} holds no convolution, deconvolution or matmul"
+    first = unusable[0]
+    counted = f"{_counted(unusable)} could not be used"
+    return f"{first.place}: {first.reason}; {counted}, and no problem is left"
 
 
-def _attr(args: Namespace, desc: ConvDesc) -> Attr:
+def _dispatch(args: Namespace) -> Attr:
     return Attr(
-        post_ops=parse_post_ops(args.attr_post_ops or "", desc.dst),
         impl=args.impl or None,
         skip=[name.strip() for names in args.skip for name in names.split(",") if name],
         heuristics=args.heuristics or "default",
         threads=args.threads,
         max_isa=args.max_isa or None,
         max_scratch=_bytes(args.max_scratch) if args.max_scratch else None,
-        fpmath=args.fpmath or "strict",
         deterministic=args.deterministic,
         engine=args.engine or None,
     )

@@ -4,11 +4,25 @@ from rich.table import Table
 from rich.text import Text
 
 from primdispatch.cli.problems import Case
+from primdispatch.desc.conv import DeconvDesc
+from primdispatch.desc.operation import Desc, prop_kind_of
+
+
+def label(desc: Desc) -> str:
+    """The descriptor, and what it leaves unsaid."""
+    types = (desc.src.dtype, desc.weights.dtype, desc.dst.dtype)
+    words = [
+        str(desc),
+        "deconv" * isinstance(desc, DeconvDesc),
+        prop_kind_of(desc) * prop_kind_of(desc).startswith("backward"),
+        ":".join(types) * (set(types) != {"f32"}),
+    ]
+    return " ".join(filter(None, words))
 
 
 def title(case: Case, chosen: str) -> Text:
     name = f"{case.name}: " if case.name else ""
-    return Text.assemble((f"{name}{case.desc}", "bold"), (" -> ", "dim"), (chosen, "bold green"))
+    return Text.assemble((name + label(case.desc), "bold"), (" -> ", "dim"), (chosen, "bold green"))
 
 
 def new(first: str, *figures: str) -> Table:

@@ -22,22 +22,23 @@ def run(args: Namespace) -> int:
     args.heuristics = checks.choice(
         "tune's --heuristics", args.heuristics or "measure", ["measure"]
     )
-    cases = problems.read(args, runs=True)
-    results = []
+    found = problems.read(args, runs=True)
+    cases, results = found.cases, []
     for index, case in enumerate(cases):
         with output.progress_bar(index, len(cases)) as progress:
             decision = primitive.dispatch(
                 case.desc, case.attr, case.usage, force=args.force, progress=progress
             )
         results.append(
-            {"name": case.name, "timings": decision.timings.origin, **decision.report.to_dict()}
+            {**case.to_dict(), "timings": decision.timings.origin, **decision.report.to_dict()}
         )
         if not args.json:
             if index:
                 output.show()
             _show(case, decision)
     if args.json:
-        output.show_json("tune", folder=TUNING.folder, problems=results)
+        unusable = found.unusable_as_dicts()
+        output.show_json("tune", folder=TUNING.folder, problems=results, unusable=unusable)
     unsaved = any(result["timings"] == "unsaved" for result in results)
     if unsaved:
         output.complain(

@@ -8,6 +8,7 @@ import numpy as np
 
 from primdispatch.arrays import buffers
 from primdispatch.arrays.blocked import Blocked, BlockedData, Data, data_view, logical_view
+from primdispatch.arrays.direct import bias_gradient
 from primdispatch.arrays.folding import Folding
 from primdispatch.core.problem import Layout, Problem
 from primdispatch.core.types import BYTE_RANGES
@@ -16,7 +17,7 @@ from primdispatch.desc.conv import FORWARD
 from primdispatch.desc.dtypes import FLOATS, NUMPY_DTYPES, Array
 from primdispatch.desc.matmul import MatmulDesc
 from primdispatch.desc.memory import MemoryDesc, format_of
-from primdispatch.desc.operation import Desc, data_of
+from primdispatch.desc.operation import Desc, data_of, is_reversed
 from primdispatch.desc.post_ops import Binary, broadcast_shape
 from primdispatch.desc.tags import Format, parse_tag
 from primdispatch.dispatch import walk
@@ -38,11 +39,11 @@ class Workload:
     """The same values on every run. Data and operands are indexed (n, d, h, w, c).
 
     `src` and `dst` are the computation's (`data_of`), and a matmul's are folded. The gradient of
-    the weights reads both, and each run leaves its result in `gradient`.
+    the weights reads both, and each run leaves its results in `gradient` and `diff_bias`.
     """
 
     def __init__(self, desc: Desc, attr: Attr, p: Problem) -> None:
-        self._attr, self._problem = attr, p
+        self._desc, self._attr, self._problem = desc, attr, p
         self._random = np.random.default_rng(0)
         src, dst = _data_descs(desc, p)
         self._weights_desc = _plain(desc.weights)
@@ -50,13 +51,20 @@ class Workload:
         self._stored_weights = self._stored(self._weights_desc, 3 / math.sqrt(p.ic * p.taps))
         self.stored_dst = self._stored(dst)
         self.gradient: Array | None = None
+        self.diff_bias: Array | None = None
+        self._copies: list[Callable[[], object]] = []  # that each call of a matmul pays for
         self.src: Data
         self.dst: Data
         as_operand: Callable[[Array], Array]
         if isinstance(desc, MatmulDesc):
             folding = Folding.of(dst.dims, desc.weights.dims)
-            self.src, as_operand = folding.src(_logical(src, self._stored(src))), folding.operand
-            self.dst = self.stored_dst = folding.dst(_logical(dst, self.stored_dst))
+            a, result = _logical(src, self._stored(src)), _logical(dst, self.stored_dst)
+            self.src, as_operand = folding.src(a), folding.operand
+            self.dst = self.stored_dst = folding.dst(result)
+            if not np.may_share_memory(self.src, a):
+                self._copies.append(functools.partial(folding.src, a))
+            if not np.may_share_memory(self.stored_dst, result):
+                self._copies.append(lambda: folding.write_back(folding.dst(result), result))
         else:
             is_strided = bool(p.src.layout and not p.src.dense_as)
             self.src, as_operand = _data(src, self._stored(src, strided=is_strided)), data_view
@@ -78,13 +86,15 @@ class Workload:
         """Compile the candidate, and pack its weights unless each call has to."""
         assert candidate.conf
         assert candidate.seconds is not None
-        return Contender(self._call(candidate), candidate.seconds, not candidate.conf.blas_threads)
+        calls = [*self._copies, self._call(candidate)]
+        call = (lambda: [each() for each in calls]) if self._copies else calls[0]
+        return Contender(call, candidate.seconds, not candidate.conf.blas_threads)
 
     def _call(self, candidate: walk.Candidate) -> Callable[[], None]:
         execution = walk.execution_of(candidate, self._problem, self._attr)
         src, bias, dst, operands = self.src, self.bias, self.dst, self.operands
         if self._problem.reads_only:
-            return lambda: setattr(self, "gradient", execution.weights_gradient(src, dst))
+            return functools.partial(self._gradients, execution.weights_gradient)
         if self._problem.packs_each_call:
             return lambda: execution.run_unpacked(src, self.weights(), bias, dst, operands)
         packed = execution.pack(self.weights())
@@ -92,6 +102,12 @@ class Workload:
         if not shortcut or operands or isinstance(src, BlockedData) or isinstance(dst, BlockedData):
             return lambda: execution.run(src, packed, bias, dst, operands)
         return functools.partial(shortcut, src, dst)
+
+    def _gradients(self, of_weights: Callable[[Data, Data], Array]) -> None:
+        self.gradient = of_weights(self.src, self.dst)
+        if bias := self._desc.bias:
+            diff_dst = self.src if is_reversed(self._desc) else self.dst
+            self.diff_bias = bias_gradient(diff_dst[(slice(None),) * 4], NUMPY_DTYPES[bias.dtype])
 
     def _stored(
         self, desc: MemoryDesc, scale: float = 1.0, gap: float = 0.0, strided: bool = False

@@ -1,0 +1,188 @@
+"""Judging results by the definition. It shares no code with the executors, nor with `normalise`."""
+
+import itertools
+import math
+from collections.abc import Callable
+
+import ml_dtypes
+import numpy as np
+
+from primdispatch.arrays.blas import blas_threads
+from primdispatch.arrays.blocked import Data
+from primdispatch.cli.oracle import formula, sums
+from primdispatch.core.types import TOLERANCE
+from primdispatch.desc.attr import Attr
+from primdispatch.desc.conv import ConvDesc, DeconvDesc
+from primdispatch.desc.dtypes import BYTES, FLOATS, Array
+from primdispatch.desc.matmul import MatmulDesc
+from primdispatch.desc.operation import Desc, data_of
+from primdispatch.desc.post_ops import Sum
+from primdispatch.dispatch.workload import Workload
+
+# What a sample of the result may cost. The gradient's products are ten times as dear.
+_MOST_PRODUCTS = 200_000_000
+_MOST_SAMPLES, _FEWEST_SAMPLES = 4096, 32
+_ALL = (slice(None),) * 4
+
+
+class Oracle:
+    """Judges calls that write the workload's destination. Make it before any weights are packed.
+
+    Data is indexed (image, *position, channel), and a pixel is a row of channels.
+    """
+
+    def __init__(self, desc: Desc, attr: Attr, workload: Workload) -> None:
+        self._desc, self._attr, self._workload = desc, attr, workload
+        self._rank = 2 if isinstance(desc, MatmulDesc) else desc.rank
+        src, dst = data_of(desc)
+        self._is_integer = src.dtype in BYTES and desc.weights.dtype in BYTES
+        self._stored_old = None
+        self._old = _whole(workload.dst, self._rank)
+        if any(isinstance(op, Sum) for op in attr.post_ops):
+            self._stored_old, self._old = workload.stored_dst.copy(), self._old.copy()
+        self._dtype = self._old.dtype
+        limits = ml_dtypes.finfo if dst.dtype in FLOATS else np.iinfo
+        self._low, self._high = float(limits(self._dtype).min), float(limits(self._dtype).max)
+
+        self._is_exact = self._is_integer and not formula.is_transcendental(attr)
+        self._accuracy = _accuracy(desc, "f32" if self._is_integer else "f64")
+        is_narrow = dst.dtype in ("f16", "bf16")  # these may be rounded once or twice
+        self.tolerance = self._accuracy * (
+            dst.dtype in FLOATS and (is_narrow or not self._is_exact)
+        )
+
+        terms = math.prod(desc.weights.dims[-2 if isinstance(desc, MatmulDesc) else 0 :])
+        channels = max(workload.src.shape[-1], workload.dst.shape[-1])
+        count = min(_MOST_PRODUCTS // max(terms, 1), sums.MOST_VALUES // channels)
+        self._pixels = _sample(self._old.shape[:-1], count)
+        self._expected = self._outputs(self._pixels)
+        # A result that is all saturated would prove nothing.
+        for _ in range(6 * self._is_integer):
+            if np.mean(np.abs(self._expected) / 2 > self._high / 2 - self._low / 2) < 0.25:
+                break
+            _halve(workload.src, _ALL, attr.src_zero_point or 0)
+            _halve(workload.weights(), (), min(attr.weights_zero_point or [0]))
+            self._expected = self._outputs(self._pixels)
+
+    def error(self, call: Callable[[], object]) -> float:
+        """Relative L2 error over the sample; NaN if any output at all is left unwritten or NaN."""
+        is_float = self._dtype.kind not in "iu"
+        marker = np.nan if is_float else self._low + 1
+        result = self._run(call, marker if self._stored_old is None else self._stored_old)
+        if is_float and np.isnan(result).any():
+            return math.nan
+        error = self._error_at(self._pixels, result, self._expected)
+        if self._stored_old is not None:
+            # A sum reads the destination, so nothing can mark it. Judge what changed least too.
+            unchanged = (result == self._old).sum(axis=-1, dtype=np.int32)
+            if unchanged.any():
+                suspects = np.argwhere(unchanged == unchanged.max())[:_FEWEST_SAMPLES]
+                error = max(error, self._error_at(suspects, result, self._outputs(suspects)))
+        elif not is_float and (marked := result == marker).any():
+            # Any integer may be right, so only a second marker tells.
+            is_written = (self._run(call, marker + 1)[marked] == marker).all()
+            return error if is_written else math.nan
+        return error
+
+    def _run(self, call: Callable[[], object], content: Array | float) -> Array:
+        self._workload.stored_dst[...] = content
+        call()
+        return _whole(self._workload.dst, self._rank)
+
+    def _error_at(self, pixels: Array, result: Array, expected: Array) -> float:
+        """On the scale of the sample, since a few other values may all be near zero."""
+        got = result[*pixels.T].astype(np.float64)
+        scale = _norm(np.clip(self._expected, self._low, self._high)) or 1.0
+        with np.errstate(all="ignore"):
+            if self._dtype.kind not in "iu":
+                overflows = np.isinf(got) & (got == expected.astype(self._dtype))
+                wanted = expected if self.tolerance else expected.astype(self._dtype)
+                return _norm(np.where(overflows, 0, got - wanted)) / scale
+            wrong = np.abs(got - np.clip(np.rint(expected), self._low, self._high))
+            if not self._is_exact:  # a small error before the rounding may tip it
+                slack = 1 + self._accuracy * np.abs(self._expected).max()
+                wrong[wrong <= slack] = 0
+            return _norm(wrong) / scale
+
+    def _outputs(self, pixels: Array) -> Array:
+        desc, attr, workload = self._desc, self._attr, self._workload
+        src, weights = _whole(workload.src, self._rank), workload.weights()
+        with blas_threads(1):  # more would spin on into the timings
+            if isinstance(desc, MatmulDesc):
+                x = sums.matmul_sums(attr, src, weights, pixels)
+            else:
+                x = sums.window_sums(desc, attr, src, weights, pixels)
+
+        def rows(values: Array) -> Array:
+            everywhere = _whole(np.broadcast_to(values, workload.dst.shape), self._rank)
+            return np.asarray(everywhere[*pixels.T])
+
+        bias = None if workload.bias is None else rows(workload.bias)
+        operands = [rows(operand) for operand in workload.operands]
+        with np.errstate(all="ignore"):
+            return formula.finish(x, attr, bias, self._old[*pixels.T], operands, self._is_integer)
+
+
+class GradientOracle:
+    """Judges calls that leave the gradients of the weights and the bias in the workload."""
+
+    def __init__(self, desc: ConvDesc | DeconvDesc, workload: Workload) -> None:
+        self._workload = workload
+        bias = desc.bias.dtype if desc.bias else "f64"
+        self.tolerance = _accuracy(desc, bias if bias in FLOATS else "f64")
+        fine, coarse = (_whole(data, desc.rank) for data in (workload.src, workload.dst))
+        groups = desc.groups
+        self._shape = (groups, coarse.shape[-1] // groups, fine.shape[-1] // groups, *desc.kernel)
+        self._entries = _sample(self._shape, _MOST_PRODUCTS // 10 // math.prod(coarse.shape[:-1]))
+        self._expected = sums.weights_gradient(desc, fine, coarse, self._entries)
+        diff_dst = fine if isinstance(desc, DeconvDesc) else coarse
+        self._expected_bias = diff_dst.sum(tuple(range(desc.rank + 1)), dtype=np.float64)
+
+    def error(self, call: Callable[[], object]) -> float:
+        self._workload.gradient = self._workload.diff_bias = None
+        call()
+        gradient = self._workload.gradient
+        if gradient is None or np.isnan(gradient).any():
+            return math.nan
+        got = gradient.reshape(self._shape)[*self._entries.T].astype(np.float64)
+        pairs = [(got, self._expected)]
+        if self._workload.diff_bias is not None:
+            pairs.append((self._workload.diff_bias.astype(np.float64), self._expected_bias))
+        return float(np.max([_norm(a - b) / (_norm(b) or 1.0) for a, b in pairs]))
+
+
+def oracle_for(desc: Desc, attr: Attr, workload: Workload) -> Oracle | GradientOracle:
+    if not isinstance(desc, MatmulDesc) and desc.prop_kind == "backward_weights":
+        return GradientOracle(desc, workload)
+    return Oracle(desc, attr, workload)
+
+
+def _accuracy(desc: Desc, also: str) -> float:
+    """That of the least precise type. With no float among them, products are summed in f32."""
+    types = [t.dtype for t in (desc.src, desc.weights, desc.dst) if t.dtype in FLOATS] or ["f32"]
+    return max(TOLERANCE[dtype] for dtype in (*types, also))
+
+
+def _sample(extent: tuple[int, ...], count: int) -> Array:
+    """Every index of a small extent; of a large one, the corners and some at random."""
+    count = max(min(count, _MOST_SAMPLES), _FEWEST_SAMPLES)
+    if math.prod(extent) <= count:
+        return np.argwhere(np.ones(extent, bool))
+    corners = list(itertools.product(*({0, size - 1} for size in extent)))
+    others = np.random.default_rng(0).integers(extent, size=(count, len(extent)))
+    return np.concatenate([corners, others])
+
+
+def _halve(bytes_: Data, box: tuple[slice, ...], zero_point: int) -> None:
+    if not isinstance(bytes_, np.ndarray) or bytes_.flags.writeable:
+        offsets = bytes_[box].astype(np.int16) - zero_point
+        bytes_[box] = (offsets + (offsets < 0)) // 2 + zero_point
+
+
+def _norm(values: Array) -> float:
+    return math.sqrt(np.square(values).sum())  # numpy.linalg would wake BLAS
+
+
+def _whole(data: Data, rank: int) -> Array:
+    """Without the axes that only fill up (n, d, h, w, c)."""
+    return data[_ALL].squeeze(tuple(range(1, 4 - rank)))
