@@ -33,14 +33,18 @@ class _Geometry:
     def __init__(
         self, src: Shape, weights: Shape, keywords: Mapping[str, Any], transposed: bool = False
     ) -> None:
+        # A gradient is given the shape in place of one tensor.
+        self._names = [
+            name + "_shape" * (f"{name}_shape" in keywords) for name in ("src", "weights")
+        ]
         if not 3 <= len(weights) <= 5:
             raise InvalidArguments(
-                f"weights need two channel axes and 1 to 3 spatial axes, got shape {weights}"
+                f"{self._names[1]} must have two channel axes and 1 to 3 spatial axes, got {weights}"
             )
         self._keywords, self._transposed = keywords, transposed
         self.rank = rank = len(weights) - 2
         self.logical = "nc" + spatial_letters(rank)
-        self.data = data_axes(keywords["layout"], rank, "src", src, weights)
+        self.data = data_axes(keywords["layout"], rank, self._names[0], src, weights)
         self.weights = weights_axes(keywords["weights_layout"], rank, transposed)
         self.groups = checks.integer("groups", keywords["groups"], least=1)
         self.src_dims = self.data.pick(src, self.logical)
@@ -94,8 +98,9 @@ class _Geometry:
         oc, ic = (oc, ic // groups) if by_inputs else (oc // groups, ic)
         if self.src_dims[1] != ic * groups:
             raise InvalidArguments(
-                f"src {src} has {self.src_dims[1]} channels as {self.data.letters}, but weights "
-                f"{weights} as {self.weights.letters} take {ic * groups} with groups={groups}"
+                f"{self._names[0]} {src} has {self.src_dims[1]} channels as {self.data.letters}, "
+                f"but {self._names[1]} {weights} as {self.weights.letters} take {ic * groups} "
+                f"with groups={groups}"
             )
         return oc, ic, *kernel
 

@@ -15,7 +15,7 @@ _original: list[int] = []
 _current: list[int] = []
 
 
-_SMALL_PRODUCT = 1_000_000
+SMALL_PRODUCT = 1_000_000
 _MOST_OWN_THREADS = 8  # more would queue for the GIL
 
 
@@ -26,7 +26,7 @@ def small_product_limit(threads: int) -> int:
     threads go on spinning after a call, in the way of ours.
     """
     has_kernels = any(isa.name == "avx512" for isa in host_isas())
-    return _SMALL_PRODUCT if has_kernels and threads <= _MOST_OWN_THREADS else 0
+    return SMALL_PRODUCT if has_kernels and threads <= _MOST_OWN_THREADS else 0
 
 
 @functools.cache

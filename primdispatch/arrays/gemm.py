@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import attrs
 import numpy as np
 
-from primdispatch.arrays.blas import small_product_limit
+from primdispatch.arrays.blas import SMALL_PRODUCT, small_product_limit
 from primdispatch.arrays.buffers import Shape, shaped
 from primdispatch.arrays.executor import Permuted, permuted
 from primdispatch.core.cost import Work
@@ -36,9 +36,15 @@ def packing(p: Problem, layout: Layout, threads: int) -> Permuted:
     return permuted(p, "gdhwio", panel_width(p, threads))
 
 
-def reduction_piece(depth: int, limit: int = 0) -> int:
+def reduction_piece(depth: int, results: int = 0) -> int:
     """Small products add their terms one after another, and those of a single row nearly so."""
-    return even_block(depth, F32.longest_running_sum * (1 if limit else 6))
+    longest = F32.longest_running_sum
+    return even_block(depth, longest * (6 if results * longest > 2 * SMALL_PRODUCT else 1))
+
+
+def spare_shape(results: int, depth: int) -> Shape:
+    """For `product`."""
+    return (results if reduction_piece(depth) < depth else 0,)
 
 
 def product(rows: Array, panels: Array, out: Array, limit: int, spare: Array) -> Iterator[Call]:
@@ -46,11 +52,11 @@ def product(rows: Array, panels: Array, out: Array, limit: int, spare: Array) ->
 
     With a `limit`, the work goes to BLAS in products of at most that many multiplications. It
     runs those on the operands as they are, where it would first repack those of a larger one.
-    A long reduction then needs `spare`, as large as `out`.
+    A long reduction is cut into pieces, which meet in `spare`.
     """
     *batch, count, depth = rows.shape
     width = panels.shape[-1]
-    piece = reduction_piece(depth, limit)
+    piece = reduction_piece(depth, 0 if limit else count * width)
     height = limit // (piece * width) // _TILE_ROWS * _TILE_ROWS or count
     whole = count - count % height
     for start in range(0, depth, piece):
@@ -80,9 +86,6 @@ class GroupedProduct:
     def of(cls, p: Problem, layout: Layout, threads: int) -> "GroupedProduct":
         width = panel_width(p, threads)
         return cls(layout, width, small_product_limit(threads) * (width <= _TILE_COLUMNS))
-
-    def spare_shape(self, results: int, depth: int) -> Shape:
-        return (results if reduction_piece(depth, self.limit) < depth else 0,)
 
     def __call__(
         self, p: Problem, rows: Array, weights: Array, sums: Array, spare: Array

@@ -43,7 +43,7 @@ class _Executor(NumpyExecutor):
         return [
             (math.prod(source) * p.in_channels,),
             (patches,),
-            (patches * (gemm.reduction_piece(p.ic) < p.ic),),
+            gemm.spare_shape(patches, p.ic),
             (source[0] * math.prod(_untrimmed(p, source[1:])) * p.out_channels,),
         ]
 

@@ -24,7 +24,7 @@ class _Executor(NumpyExecutor):
 
     def buffers(self, p: Problem, extent: Extent) -> list[Shape]:
         source = self.data_shape(p.window_extent(extent), p.in_channels)
-        spare = self.product.spare_shape(math.prod(extent) * p.out_channels, p.ic * p.taps)
+        spare = gemm.spare_shape(math.prod(extent) * p.out_channels, p.ic * p.taps)
         if self.layout is Layout.CHANNELS_LAST:
             return [source, (*extent, p.groups, *p.kernel, p.ic), spare]
         return [source, (extent[0], p.groups, p.ic, *p.kernel, *extent[1:]), spare]

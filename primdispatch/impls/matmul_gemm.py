@@ -23,7 +23,7 @@ class _Executor(NumpyExecutor):
     limit: int
 
     def buffers(self, p: Problem, extent: Extent) -> list[Shape]:
-        return [(math.prod(extent) * p.oc * (gemm.reduction_piece(p.ic, self.limit) < p.ic),)]
+        return [gemm.spare_shape(math.prod(extent) * p.oc, p.ic)]
 
     def multiply(self, p: Problem, band: Band, buffers: list[Array]) -> Iterator[Call]:
         if self.packing.order == "goidhw":

@@ -20,7 +20,7 @@ class _Executor(NumpyExecutor):
     copies: bool  # strides or cropping skip some pixels, so the rest are copied
 
     def buffers(self, p: Problem, extent: Extent) -> list[Shape]:
-        spare = self.product.spare_shape(math.prod(extent) * p.out_channels, p.ic)
+        spare = gemm.spare_shape(math.prod(extent) * p.out_channels, p.ic)
         return [self.data_shape(extent, p.in_channels * self.copies), spare]
 
     def multiply(self, p: Problem, band: Band, buffers: list[Array]) -> Iterator[Call]:

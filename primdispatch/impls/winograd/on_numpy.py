@@ -76,7 +76,7 @@ class _Executor(NumpyExecutor):
         images, rows, columns = self.grid(extent)
         source = (images, 1, rows * self.tile + 2, columns * self.tile + 2, p.ic)
         stage = (((self.tile + 2) ** 2 + 1) * images * rows * columns * max(p.ic, p.oc),)
-        return [source, stage, stage, self.product.spare_shape(stage[0], p.ic)]
+        return [source, stage, stage, gemm.spare_shape(stage[0], p.ic)]
 
     def temporary_bytes(self, p: Problem, extent: Extent) -> int:
         return math.prod(extent) * (p.ic + p.oc) * p.arithmetic.itemsize  # for `direct_sums`
