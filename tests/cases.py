@@ -63,12 +63,12 @@ def entries(*algorithms, of=Case):
 
 
 def entries_of(*operations, without=()):
-    """Parameters "of, entry" for these operations' lists, less the algorithms in `without`."""
+    """Parameters "of, entry" for these operations, less the algorithms or entries `without`."""
     return [
         pytest.param(of, *p.values, marks=p.marks, id=f"{of.__name__}-{p.values[0]}")
         for of in operations
         for p in entries(of=of)
-        if algorithm_of(p.values[0]) not in without
+        if not {*p.values, algorithm_of(*p.values)} & set(without)
     ]
 
 
@@ -103,7 +103,8 @@ def typical(entry, channels=20, size=(9, 11), of=Case):
         return Product(1 if algorithm == "gemv" else math.prod(size), channels, channels)
     dense = of(channels, channels, size, padding=((1, 1),) * rank)
     if of in (Transposed, DataGradient) and algorithm != "winograd":
-        dense = dense.but(stride=(2,) * rank)
+        # FFT refuses a phase of one tap.
+        dense = dense.but(stride=(1 if algorithm == "fft" else 2,) * (rank - 1) + (2,))
     kinds = {
         "planar": dense.but(ic=3, oc=1 + channels % 4, channels_last=False),
         "depthwise": dense.but(ic=1, oc=1, groups=channels),

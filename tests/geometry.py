@@ -110,7 +110,7 @@ def _product(draw, dtypes, algorithm):
     src_batch, weights_batch = (
         tuple(draw(st.sampled_from([n, 1])) for n in batch[draw(st.integers(0, 2)) :]) for _ in "ab"
     )
-    rows = st.just(1) if algorithm == "gemv" else lengths
+    rows = st.sampled_from([1, 1, 2, 3, 4]) if algorithm == "gemv" else lengths
     return Product(
         draw(rows) if draw(st.integers(0, 5)) < 5 else None,
         draw(lengths),

@@ -123,12 +123,6 @@ def test_what_the_shared_rules_allow(options):
     assert algorithm_of(report(**options).chosen) == "winograd"
 
 
-@pytest.mark.parametrize("prop_kind", ["backward_data", "backward_weights"])
-@pytest.mark.parametrize("algorithm", ACL_LIST)
-def test_backward_is_refused(algorithm, prop_kind):
-    assert broken(report(prop_kind=prop_kind), algorithm) == {"prop_kind": prop_kind}
-
-
 @pytest.mark.parametrize("algorithm", sorted({*map(algorithm_of, LISTED)} - {*ACL_LIST}))
 def test_other_algorithms_are_not_in_the_list(algorithm):
     assert broken(report(), algorithm) == ({} if algorithm == "reference" else {"list": algorithm})

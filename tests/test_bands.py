@@ -3,7 +3,8 @@
 import numpy as np
 import oracle
 import pytest
-from cases import Case, assert_close, entries, normal, typical
+from cases import Case, assert_close, entries, entries_of, normal, reasons, typical
+from operations import Product, Transposed, WeightsGradient
 
 import primdispatch as pdx
 from primdispatch.arrays import buffers
@@ -35,6 +36,31 @@ def test_a_smaller_last_band_stays_within_the_scratch(entry):
     case = typical(entry, size=(53, 37)).but(channels_last=False, mode="reflect")
     for max_scratch in (400_000, 520_000, 700_000):
         case.check(impl=entry, max_scratch=max_scratch, threads=1)
+
+
+@pytest.mark.shapes
+@pytest.mark.usefixtures("exact_scratch")
+@pytest.mark.parametrize(("of", "entry"), entries_of(Transposed, Product, WeightsGradient))
+def test_little_scratch_gives_the_same_result_or_a_refusal(of, entry):
+    case = typical(entry, size=(23, 19), of=of).but(views=("stepped",) * 3)
+    case.check(impl=entry, max_scratch=400_000, threads=1)
+    for max_scratch in (60_000, 9_000):
+        try:
+            case.check(impl=entry, max_scratch=max_scratch, threads=1)
+        except pdx.Unimplemented as error:
+            found = reasons(error.report, entry)
+        else:
+            continue
+        assert "scratch" in found
+
+
+@pytest.mark.shapes
+@pytest.mark.parametrize("entry", entries("depthwise", "indirect_gemm", "im2col_gemm"))
+@pytest.mark.parametrize("dtype", ["uint8", "float16"])
+@pytest.mark.usefixtures("exact_scratch")
+def test_narrow_types_in_several_bands(entry, dtype):
+    case = typical(entry, size=(53, 37)).but(dtype=dtype, channels_last=False)
+    case.but(zero_points="data").check(impl=entry, max_scratch=100_000, threads=1)
 
 
 @pytest.mark.parametrize("entry", entries())

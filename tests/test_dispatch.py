@@ -7,7 +7,7 @@ import pytest
 from cases import LISTED, RUNNABLE, algorithm_of, entries, is_generated, normal, reasons, typical
 
 import primdispatch as pdx
-from primdispatch.api.functions import recent_calls
+from primdispatch.api.once import recent_calls
 from primdispatch.dispatch.primitive import primitives
 from primdispatch.host.isa import jit_installed
 from primdispatch.host.lru import ByteLru
@@ -162,26 +162,11 @@ def test_a_primitive_keeps_to_max_scratch(budget):
     assert pdx.Convolution(desc, pdx.Attr(max_scratch=budget)).scratch_bytes <= budget
 
 
-@pytest.mark.parametrize(
-    ("dtype", "attr", "code"),
-    [
-        ("int8", {}, "src_dtype"),
-        ("float32", {"dst_dtype": "u8"}, "dst_dtype"),
-        ("float32", {"engine": "cuda:1"}, "engine"),
-        ("float32", {"engine": "opencl"}, "engine"),
-    ],
-)
-def test_what_no_entry_can_do_is_refused_by_each(dtype, attr, code):
+def test_what_no_entry_can_do_is_refused_by_each():
+    src = np.ones((1, 1, 40_000), "uint8")
     with pytest.raises(pdx.Unimplemented) as refusal:
-        pdx.conv(np.ones((1, 2, 5), dtype), np.ones((2, 2, 3), dtype), **attr)
-    assert refused_for(code, refusal.value.report) == LISTED
-
-
-@pytest.mark.parametrize("prop_kind", ["backward_data", "backward_weights"])
-def test_gradients_are_refused(prop_kind):
-    with pytest.raises(pdx.Unimplemented) as refusal:
-        pdx.Convolution(pdx.ConvDesc.parse(LAYER, prop_kind=prop_kind))
-    assert refused_for("prop_kind", refusal.value.report) == LISTED
+        pdx.conv(src, src)
+    assert refused_for("overflow", refusal.value.report) == LISTED
 
 
 def test_only_a_large_unforced_fall_to_the_reference_warns():

@@ -1,8 +1,11 @@
 """Inputs that broke other convolution libraries, on every entry that accepts them."""
 
 import numpy as np
+import oracle
 import pytest
-from cases import RUNNABLE, assert_close, normal, reasons
+from cases import assert_close, normal, reasons, runnable
+from layers import assert_same, is_integer
+from operations import Case, Transposed
 
 import primdispatch as pdx
 
@@ -15,19 +18,76 @@ def f32(values, *shape):
     return np.array(values, "float32").reshape(shape)
 
 
-def check(expected, src, weights, **options):
+def check(expected, src, weights, of=Case, **options):
     """Left to the library, and forced onto each entry. `expected` has the result's shape."""
-    for entry in (None, *RUNNABLE):
+    for entry in (None, *runnable(of)):
         try:
-            y = pdx.conv(src, weights, impl=entry, **options)
+            y = getattr(pdx, of.function)(src, weights, impl=entry, **options)
         except pdx.Unimplemented:
             assert entry not in (None, "reference:numpy")
         else:
-            assert_close(y, np.asarray(expected, "float64"))
+            if is_integer(src.dtype):
+                assert_same(y, np.asarray(expected, options.get("dst_dtype", "int32")))
+            else:
+                assert_close(y, np.asarray(expected, "float64"))
 
 
 def per_channel(values, *size):
     return np.multiply.outer([values], np.ones(size))
+
+
+@pytest.mark.parametrize("dtype", ["int8", "uint8"])
+def test_odd_weights_keep_their_lowest_bit(dtype):
+    src, weights = ones(1, 3, 64, 64, dtype=dtype), ones(8, 3, 5, 5, dtype="int8")
+    check(np.full((1, 8, 60, 60), 75), src, weights)
+
+
+def test_padding_stands_for_real_zero():
+    src, weights = np.full((1, 1, 3, 3), 130, "uint8"), ones(1, 1, 3, 3, dtype="int8")
+    check([[[[8, 12, 8], [12, 18, 12], [8, 12, 8]]]], src, weights, src_zero_point=128, padding=1)
+
+
+@pytest.mark.parametrize("repeats", [(1, 1, 1), (1, 19, 7)], ids=["tail", "body and tail"])
+def test_ties_go_to_even(repeats):
+    src, groups = np.tile(np.int8([1, 3, 5, -1, -3, -5]), repeats), repeats[1]
+    options = {"weights_scale": 0.5, "dst_dtype": "int8", "groups": groups}
+    check(np.tile([0, 2, 2, 0, -2, -2], repeats), src, ones(groups, 1, 1, dtype="int8"), **options)
+
+
+def test_a_combined_scale_above_one():
+    src, weights = ones(1, 4, 4, 4, dtype="uint8"), np.full((2, 4, 2, 2), 3, "int8")
+    scales = {"src_scale": 0.052, "weights_scale": 2.39, "dst_scale": 0.112}
+    check(np.full((1, 2, 3, 3), 53), src, weights, dst_dtype="uint8", **scales)
+
+
+def test_each_transposed_group_gets_its_own_bias():
+    options = {"bias": [10, 20, 30, 40, 50, 60], "groups": 2, "stride": 2}
+    expected = per_channel([12, 22, 32, 42, 52, 62], 6, 6)
+    check(expected, ones(1, 4, 3, 3), ones(4, 3, 2, 2), Transposed, **options)
+
+
+def test_uneven_padding_trims_without_shifting():
+    src, weights = f32([1, 2, 3], 1, 1, 3), f32([1, 10, 100, 1000], 1, 1, 4)
+    check([[[10, 102, 1020, 203, 2030]]], src, weights, Transposed, stride=2, padding=((1, 2),))
+
+
+@pytest.mark.shapes
+def test_an_inverse_stft():
+    src, weights = normal(1, 1026, 224), normal(1026, 1, 1024) / 64
+    frames = src[0].T.astype("float64") @ weights[:, 0]
+    expected = np.zeros((1, 1, 58112))
+    for index, frame in enumerate(frames):
+        expected[0, 0, 256 * index :][:1024] += frame
+    plan = pdx.plan_conv_transpose(src, weights, stride=256)
+    assert_close(plan(src), expected)
+    assert plan.impl != "reference:numpy"
+    for verdict in plan.explain().verdicts:
+        if all(reason.kind == "heuristic" for reason in verdict.reasons):
+            assert_close(pdx.conv_transpose(src, weights, stride=256, impl=verdict.impl), expected)
+    for length in (1, 37):
+        part = src[..., :length]
+        expected = oracle.conv_transpose(part, weights.swapaxes(0, 1), stride=(256,))
+        assert_close(plan.for_shape(part.shape)(part), expected)
 
 
 def test_same_padding_never_crops():

@@ -8,7 +8,7 @@ import pytest
 from cases import entries, threads_for, typical
 
 import primdispatch as pdx
-from primdispatch.api.functions import recent_calls
+from primdispatch.api.once import recent_calls
 from primdispatch.arrays import buffers
 from primdispatch.dispatch.primitive import primitives
 

@@ -1,0 +1,130 @@
+"""Random problems of every operation, type, layout and post-op, forced, beside the oracle.
+
+    python benchmarks/soak.py COUNT SEED
+
+It needs the `test` extra. Each failure prints a line that repeats it, from the `tests` folder and
+after `from operations import *`.
+"""
+
+import argparse
+import faulthandler
+import random
+import sys
+import time
+import warnings
+from collections import Counter
+from pathlib import Path
+
+from hypothesis import HealthCheck, Phase, given, seed, settings
+
+sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "tests"))
+from cases import algorithm_of, is_generated, runnable
+from geometry import BYTES, HALVES, problems
+from layers import VIEWS
+from operations import Case, DataGradient, Product, Transposed, WeightsGradient
+
+import primdispatch as pdx
+
+SIZES_PER_KERNEL = 16  # compiling takes as long as ten small problems
+KERNELS_PER_DRAW = 4
+FUSING = (Case, Transposed, Product)
+OPERATIONS = (*FUSING, *FUSING, DataGradient, WeightsGradient)
+
+
+def drawn(strategy, rng):
+    """A few cases. Hypothesis starts with the simplest, so they are a sample of a longer run."""
+    found = []
+
+    @seed(rng.getrandbits(64))
+    @settings(
+        max_examples=4 * KERNELS_PER_DRAW,
+        phases=[Phase.generate],
+        database=None,
+        deadline=None,
+        suppress_health_check=list(HealthCheck),
+    )
+    @given(strategy)
+    def collect(case):
+        found.append(case)
+
+    collect()
+    return rng.sample(found[1:], KERNELS_PER_DRAW)
+
+
+def stretched(case, rng):
+    """With one size beyond those that CI has time for, or a float result that is quantised."""
+    large = rng.choice([48, 63, 64, 65, 97, 129, 256, rng.randint(34, 300)])
+    quantised = {"dst_dtype": rng.choice(BYTES), "scales": "common", "zero_points": "data"}
+    changes = [quantised] * (type(case) in FUSING and case.dtype != "float64")
+    if isinstance(case, Product):
+        changes += [{"k": rng.randint(250, 5000)}, {"n": case.n and rng.randint(150, 5000)}]
+    elif case.groups > 3:
+        changes += [{"groups": large}]
+    else:
+        changes += [{"ic": large * rng.choice([1, 4])}, {"oc": large}]
+    if isinstance(case, Transposed | DataGradient):
+        changes += [{"stride": (*case.stride[:-1], rng.randint(4, 20))}]
+    return case.but(**rng.choice(changes))
+
+
+def resized(case, rng):
+    """With other values for what kernels take at run time."""
+    views = tuple(rng.choice(list(VIEWS)) if rng.random() < 0.15 else "dense" for _ in range(3))
+    case = case.but(views=views, planned=rng.random() < 0.5)
+    if isinstance(case, Product):
+        return case.but(m=rng.randint(1, 200)) if (case.m or 1) > 1 else case
+    most = {1: 200, 2: 20, 3: 4}[len(case.size)]
+    size = tuple(cells + rng.randint(0, rng.choice([2, most])) for cells in case.size)
+    return case.but(size=size, batch=rng.randint(1, 3))
+
+
+def trials(rng):
+    """Endless (case, attributes), in runs that share their kernels."""
+    while True:
+        of = rng.choice(OPERATIONS)
+        entry = rng.choice(runnable(of))
+        families = [("float32",), HALVES]
+        families += [BYTES] * (of in FUSING)
+        families += [("float64",)] * (not is_generated(entry))
+        for case in drawn(problems(algorithm_of(entry), rng.choice(families), of), rng):
+            is_stretched = rng.random() < 0.4
+            case = stretched(case, rng) if is_stretched else case
+            for _ in range(SIZES_PER_KERNEL // 4 if is_stretched else SIZES_PER_KERNEL):
+                attr = {"impl": entry, "threads": rng.choice([1, 1, 2, 3])}
+                if rng.random() < 0.2:
+                    attr["max_scratch"] = rng.choice([20_000, 100_000, 500_000])
+                yield resized(case, rng), attr
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("count", type=int, help="problems to check; refused ones do not count")
+    parser.add_argument("seed", type=int)
+    arguments = parser.parse_args()
+    faulthandler.enable()
+    warnings.simplefilter("error", RuntimeWarning)
+
+    start, outcomes, entries = time.perf_counter(), Counter(), set()
+    for case, attr in trials(random.Random(arguments.seed)):
+        if outcomes["right"] + outcomes["wrong"] >= arguments.count:
+            break
+        try:
+            case.check(**attr)
+        except pdx.Unimplemented:
+            outcomes["refused"] += 1
+        except Exception as error:
+            outcomes["wrong"] += 1
+            print(f"{case!r}.check(**{attr})  # {error!r:.200}", flush=True)
+        else:
+            outcomes["right"] += 1
+            entries.add((type(case), attr["impl"]))
+    print(
+        f"seed {arguments.seed}: {outcomes['right']:,} right, {outcomes['wrong']:,} wrong, "
+        f"on {len(entries)} entries, in {time.perf_counter() - start:.0f} s "
+        f"({outcomes['refused']:,} more were refused)"
+    )
+    return bool(outcomes["wrong"])
+
+
+if __name__ == "__main__":
+    sys.exit(main())
