@@ -5,12 +5,17 @@ import zlib
 
 import pytest
 
-# Examples that import an extra.
+# Modules and pages that import an extra.
 _NEEDS = {
     "torch": ["primdispatch/torch", "docs/pytorch.md"],
     "onnx": ["primdispatch/onnx", "docs/onnx.md"],
     "dask": ["primdispatch/dask.py", "docs/dask.md"],
-    "pyopencl": ["docs/gpu.md"],
+    "pyopencl": ["primdispatch/gpu/opencl.py", "docs/gpu.md"],
+    "cupy": ["primdispatch/gpu/cuda.py"],
+    "triton": [
+        "primdispatch/gpu/triton_compiler.py",
+        "primdispatch/impls/on_gpu/tensor_core/kernel.py",
+    ],
     "llvmlite": ["primdispatch/jit/llvm.py"],
 }
 collect_ignore = [

@@ -39,7 +39,7 @@ class _Geometry:
         ]
         if not 3 <= len(weights) <= 5:
             raise InvalidArguments(
-                f"{self._names[1]} must have two channel axes and 1 to 3 spatial axes, got {weights}"
+                f"{self._names[1]} must have 2 channel axes and 1 to 3 spatial axes, got {weights}"
             )
         self._keywords, self._transposed = keywords, transposed
         self.rank = rank = len(weights) - 2
