@@ -35,9 +35,6 @@ def look_at(p: Problem, attr: Attr) -> tuple[Gpu | None, Refusal]:
     except Unavailable as error:
         missing = unsupported(error.code, None, attr.engine, message=str(error), fix=error.fix)
         return None, (missing, *reasons)
-    if p.is_integer and not gpu.divides_exactly and any(s.function == "div" for s in p.steps):
-        message = f"{gpu.name} does not round quotients correctly, which requantisation needs"
-        reasons += (unsupported("division", gpu.name, "IEEE 754", message=message, fix=_ON_CPU),)
     return None if reasons else gpu, reasons
 
 

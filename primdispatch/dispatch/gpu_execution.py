@@ -17,7 +17,7 @@ from primdispatch.dispatch.prepared import Prepared
 from primdispatch.gpu import strides as geometry
 from primdispatch.gpu.arrays import COPIED_TYPES, DeviceArray, on_host
 from primdispatch.gpu.conf import GpuConf
-from primdispatch.gpu.device import Buffer, Queue, open_device
+from primdispatch.gpu.device import Buffer, Device, Queue, open_device
 from primdispatch.gpu.layer import STORED_ORDER
 
 _EVERYTHING = (slice(None),) * 4
@@ -58,7 +58,7 @@ class GpuExecution:
         self.problem, self.conf, layer = p, conf, conf.layer
         self.packing = Prepared.of(p, conf.packing)
         self.scratch_bytes = conf.staging_bytes(p)
-        self._device = open_device(attr.engine)
+        self._engine = attr.engine
         self._src = _Form.of((p.batch, *p.in_size, p.in_channels), p.src.dtype, layer.src_layout)
         self._dst = _Form.of((*p.extent, p.out_channels), p.dst.dtype, layer.dst_layout)
         scalar, channels = (1, 1, 1, 1, 1), (1, 1, 1, 1, p.out_channels)
@@ -76,6 +76,11 @@ class GpuExecution:
             program = conf.program()
             self._kernel = self._device.load(program)
             self._parameters = [parameter.name for parameter in program.parameters]
+
+    @property
+    def _device(self) -> Device:
+        """Asked for each time, since a forked child may not use it."""
+        return open_device(self._engine)
 
     def shortcut(self, *_: Any) -> None:
         """Host arrays must be copied anyway."""

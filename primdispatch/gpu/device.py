@@ -64,7 +64,7 @@ class Device(Protocol):
         """The one on which the library that owns the array `like` is working."""
 
 
-class Unavailable(Exception):
+class Unavailable(RuntimeError):
     """An engine cannot be used here."""
 
     def __init__(self, code: str, message: str, fix: str | None = None) -> None:

@@ -17,6 +17,7 @@ class Dialect:
     maximum: str = "max({0}, {1})"
     at_least: str = "at_least({0}, {1})"  # for floats; a NaN stays
     at_most: str = "at_most({0}, {1})"
+    divide: str = "{0} / {1}"  # for floats
     widen: str
     narrow: str = "(int)({0})"
     real: str = "{0}f"
@@ -55,6 +56,7 @@ SIGNATURES = {
     "nearest_int": "int nearest_int(float x)",  # saturates; ties to even; NaN gives 0
     "saturated_sum": "int saturated_sum(int a, int b)",
     "multiply_add": "float multiply_add(float a, float b, float c)",
+    "divide": "float divide(float a, float b)",
     "at_least": "float at_least(float x, float bound)",
     "at_most": "float at_most(float x, float bound)",
 }
@@ -67,6 +69,14 @@ a = low != low ? 0x7fc00000u : a + 0x7fffu + (a >> 16 & 1u);
 b = high != high ? 0x7fc00000u : b + 0x7fffu + (b >> 16 & 1u);
 return a >> 16 | (b & 0xffff0000u);"""
 _AT_LEAST, _AT_MOST = "return x < bound ? bound : x;", "return x > bound ? bound : x;"
+# OpenCL's quotient may be 2.5 units off, and requantisation needs the nearest. `left` is exact.
+_ROUNDED_QUOTIENT = """\
+float q = a / b, left = fma(-q, b, a);
+if (left == 0 || !isfinite(left)) return q;
+q += left / b;
+left = fma(-q, b, a);
+float next = nextafter(q, (left > 0) == (b > 0) ? INFINITY : -INFINITY);
+return fabs(fma(-next, b, a)) < fabs(left) ? next : q;"""
 _OPENCL_BYTES = {"s": "char4", "u": "uchar4"}
 
 # OpenCL C 1.2 without cl_khr_fp16, which neither PoCL nor NVIDIA has.
@@ -74,6 +84,7 @@ OPENCL = CDialect(
     name="opencl",
     widen="(long)({0})",
     long="long",
+    divide="divide({0}, {1})",
     infinity="INFINITY",
     function="{0}",
     prelude="#pragma OPENCL FP_CONTRACT OFF",
@@ -103,6 +114,7 @@ OPENCL = CDialect(
         ),
         "saturated_sum": "return add_sat(a, b);",
         "multiply_add": "return fma(a, b, c);",
+        "divide": _ROUNDED_QUOTIENT,
         "at_least": _AT_LEAST,
         "at_most": _AT_MOST,
         **{

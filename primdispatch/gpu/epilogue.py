@@ -17,7 +17,8 @@ from primdispatch.gpu.writer import Writer
 def _operator(symbol: str, reflected: bool = False) -> Any:
     def apply(self: "_Real", other: "_Real | float") -> "_Real":
         a, b = (other, self) if reflected else (self, other)
-        return self.math.named(f"{self.math.text(a)} {symbol} {self.math.text(b)}")
+        form = self.math.k.dialect.divide if symbol == "/" else f"{{0}} {symbol} {{1}}"
+        return self.math.named(form.format(self.math.text(a), self.math.text(b)))
 
     return apply
 

@@ -30,21 +30,17 @@ class OpenClDevice:
         self.name = f"opencl:{number}"
         self._device, self._context = device, cl.Context([device])
         self._queue = cl.CommandQueue(self._context)
-        exact = device.single_fp_config & cl.device_fp_config.CORRECTLY_ROUNDED_DIVIDE_SQRT
         self.gpu = Gpu(
             engine="opencl",
             name=device.name.strip(),
             units=device.max_compute_units,
             max_lanes=min(device.max_work_group_size, device.max_work_item_sizes[0]),
             shared_bytes=device.local_mem_size,
-            divides_exactly=bool(exact),
         )
 
     def load(self, program: Program) -> _Kernel:
-        options = ["-cl-std=CL1.2"]
-        options += ["-cl-fp32-correctly-rounded-divide-sqrt"] * self.gpu.divides_exactly
         with warnings.catch_warnings(action="ignore", category=cl.CompilerWarning):
-            built = cl.Program(self._context, program.source).build(options)
+            built = cl.Program(self._context, program.source).build(["-cl-std=CL1.2"])
         return _Kernel(cl.Kernel(built, program.name), program, threading.Lock())
 
     def queue(self, like: Any = None) -> "OpenClDevice":

@@ -11,7 +11,6 @@ class Gpu:
     max_lanes: int  # work items in one group
     shared_bytes: int  # that one group may use
     capability: int = 0  # CUDA's, as 90 for 9.0
-    divides_exactly: bool = True  # else an f32 quotient may be a few units off in the last place
     has_triton: bool = False
 
     def lanes(self, wanted: int) -> int:

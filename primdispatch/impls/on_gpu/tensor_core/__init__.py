@@ -146,6 +146,15 @@ def _choose(layer: Layer, gpu: Gpu) -> ImplicitGemm:
     return attrs.evolve(gemm, starts_early=gpu.capability >= _HOPPER)
 
 
+def _speed(p: Problem, gemm: ImplicitGemm, gpu: Gpu) -> float:
+    """Filler counts as work, and small tiles reuse less of what they load."""
+    area = gemm.rows * gemm.columns
+    length = gemm.length / math.prod(axis.phases for axis in gemm.axes)
+    useful = max(p.flops, 1) / (2 * area * length * max(gemm.tiles, gpu.units))
+    peak = (20 if gemm.box else 10) / itemsize(p.src.dtype)
+    return peak * useful * min(1, math.sqrt(area) / 128)
+
+
 def init_conf(p: Problem, gpu: Gpu) -> GpuConf | Refusal:
     if reasons := tuple(_refusals(p, gpu)):
         return reasons
@@ -156,11 +165,6 @@ def init_conf(p: Problem, gpu: Gpu) -> GpuConf | Refusal:
         + ("TMA" if gemm.box else "gathered")
         + f", {stacked} phases stacked" * (stacked > 1)
     )
-    useful = (
-        min(1, gemm.all_columns / 128) * p.ic * math.prod(a.taps for a in gemm.axes) / gemm.length
-    )
-    filled = min(1, gemm.tiles / gpu.units)
-    speed = (20 if gemm.box else 10) / itemsize(p.src.dtype) * useful * filled
     fpmath = "tf32" if p.src.dtype == "f32" else "strict"
     return GpuConf(
         summary=summary,
@@ -168,6 +172,6 @@ def init_conf(p: Problem, gpu: Gpu) -> GpuConf | Refusal:
         packing=gemm.packing,
         layer=gemm.layer,
         gpu=gpu,
-        speed=speed,
+        speed=_speed(p, gemm, gpu),
         fpmath=fpmath,
     )

@@ -1,0 +1,168 @@
+"""Race the CUDA engine against cuDNN, in f16: python benchmarks/gpu.py [SUITE...]
+
+It needs the `cuda` extra and PyTorch with CUDA. docs/gpu.md has the method and the figures.
+"""
+
+import argparse
+import math
+import statistics
+import time
+from typing import NamedTuple
+
+import torch
+from torch.nn import functional
+
+import primdispatch as pdx
+
+ROTATED_BYTES = 200e6  # four times an H100's L2, so that data comes from memory
+ROUNDS = 7
+
+
+class Layer(NamedTuple):
+    ic: int
+    size: int | tuple[int, int]
+    oc: int
+    kernel: int
+    stride: int
+    repeats: int  # in its network
+    groups: int = 1
+    batch: int = 64
+    transposed: bool = False
+    dtype: torch.dtype = torch.float16
+
+    def __str__(self):
+        kind = "deconv " * self.transposed + f"g{self.groups} " * (self.groups > 1)
+        kind += "f32 " * (self.dtype == torch.float32)
+        return f"{kind}{self.ic}->{self.oc} at {self.size} k{self.kernel} s{self.stride}"
+
+
+# fmt: off
+RESNET50 = [
+    (3, 224, 64, 7, 2, 1), (64, 56, 256, 1, 1, 4), (64, 56, 64, 1, 1, 1), (64, 56, 64, 3, 1, 3),
+    (256, 56, 64, 1, 1, 2), (256, 56, 512, 1, 2, 1), (256, 56, 128, 1, 1, 1),
+    (128, 56, 128, 3, 2, 1), (128, 28, 512, 1, 1, 4), (512, 28, 128, 1, 1, 3),
+    (128, 28, 128, 3, 1, 3), (512, 28, 1024, 1, 2, 1), (512, 28, 256, 1, 1, 1),
+    (256, 28, 256, 3, 2, 1), (256, 14, 1024, 1, 1, 6), (1024, 14, 256, 1, 1, 5),
+    (256, 14, 256, 3, 1, 5), (1024, 14, 2048, 1, 2, 1), (1024, 14, 512, 1, 1, 1),
+    (512, 14, 512, 3, 2, 1), (512, 7, 2048, 1, 1, 3), (2048, 7, 512, 1, 1, 2),
+    (512, 7, 512, 3, 1, 2),
+]
+MOBILENET = [
+    (32, 112, 1, 1), (64, 112, 2, 1), (128, 56, 1, 1), (128, 56, 2, 1), (256, 28, 1, 1),
+    (256, 28, 2, 1), (512, 14, 1, 5), (512, 14, 2, 1), (1024, 7, 1, 1),
+]
+# fmt: on
+UPSCALE = Layer(36, (360, 640), 4, 3, 3, 1, batch=1, transposed=True)
+SUITES = {
+    "resnet50": [Layer(*layer) for layer in RESNET50],
+    "depthwise": [Layer(c, size, c, 3, stride, n, groups=c) for c, size, stride, n in MOBILENET],
+    "upscale": [UPSCALE],
+    "upscale_f32": [UPSCALE._replace(dtype=torch.float32)],
+}
+
+
+def random(*shape, dtype, scale=1.0):
+    values = (torch.randn(shape, device="cuda") * scale).to(dtype)
+    return values.contiguous(memory_format=torch.channels_last) if len(shape) == 4 else values
+
+
+def contenders(layer, x):
+    """Our plan, and functions of the source: cuDNN's ways to the same result, and its bare sums."""
+    ic, k = layer.ic // layer.groups, layer.kernel
+    channels = (ic, layer.oc) if layer.transposed else (layer.oc, ic)
+    w = random(*channels, k, k, dtype=layer.dtype, scale=(ic * k * k) ** -0.5)
+    b = random(layer.oc, dtype=layer.dtype)
+    if layer.transposed:
+
+        def upscale(x, w=w, b=b):
+            return functional.conv_transpose2d(x, w, b, layer.stride)
+
+        plan = pdx.plan_conv_transpose(x, w, b, stride=layer.stride)
+        exact = upscale(x.double(), w.double(), b.double())
+        return exact, {"ours": plan, "eager": upscale, "bare": lambda x: upscale(x, b=None)}
+
+    window = ((layer.stride,) * 2, (k // 2,) * 2, (1, 1), layer.groups)
+    options = dict(zip(("stride", "padding", "dilation", "groups"), window, strict=True))
+    return functional.conv2d(x.double(), w.double(), b.double(), *window).relu(), {
+        "ours": pdx.plan_conv(x, w, b, post_ops="relu", **options),
+        "eager": lambda x: functional.conv2d(x, w, b, *window).relu_(),
+        "fused": lambda x: torch.cudnn_convolution_relu(x, w, b, *window),
+        "bare": lambda x: functional.conv2d(x, w, None, *window),
+    }
+
+
+def captured(function, sources):
+    """A graph of one call on each source. The results stay alive, so each has its own memory."""
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        results = [function(x) for x in sources]
+    return graph, results
+
+
+def microseconds(graph, calls):
+    start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+    graph.replay()  # keeps the device busy while the timed one is launched
+    start.record()
+    graph.replay()
+    end.record()
+    end.synchronize()
+    return start.elapsed_time(end) * 1e3 / calls
+
+
+def host_microseconds(function, x, calls=100):
+    """The time for which one call holds up Python."""
+    function(x)
+    torch.cuda.synchronize()
+    start = time.perf_counter()
+    for _ in range(calls):
+        function(x)
+    return (time.perf_counter() - start) * 1e6 / calls
+
+
+def race(layer):
+    size = layer.size if isinstance(layer.size, tuple) else (layer.size,) * 2
+    x = random(layer.batch, layer.ic, *size, dtype=layer.dtype)
+    exact, functions = contenders(layer, x)
+    for name, function in functions.items():
+        error = float((function(x) - exact).norm() / exact.norm())
+        if name != "bare" and not error <= (1e-3 if layer.dtype == torch.float16 else 2e-5):
+            raise SystemExit(f"{name} is wrong on {layer}: relative error {error:.2g}")
+    count = max(8, math.ceil(ROTATED_BYTES / ((x.numel() + exact.numel()) * x.itemsize)))
+    sources = [torch.randn_like(x) for _ in range(count)]
+    graphs = {name: captured(function, sources) for name, function in functions.items()}
+    rounds = [[microseconds(graph, count) for graph, _ in graphs.values()] for _ in range(ROUNDS)]
+    times = dict(zip(graphs, map(statistics.median, zip(*rounds, strict=True)), strict=True))
+    host = [host_microseconds(functions[name], x) for name in ("ours", "eager")]
+    best = min(times["eager"], times.get("fused", math.inf))
+    return functions["ours"].impl, (times["ours"], best, times["bare"]), host
+
+
+def row(name, ours, cudnn, bare, note=""):
+    ratios = f"{cudnn / ours:7.2f}{bare / ours:7.2f}"
+    print(f"{name:<40}{ours:9.1f}{cudnn:9.1f}{bare:9.1f}{ratios}  {note}", flush=True)
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("suites", nargs="*", metavar="SUITE", help=", ".join(SUITES))
+    names = parser.parse_args().suites or SUITES
+    if unknown := set(names) - set(SUITES):
+        parser.error(f"unknown suites: {', '.join(unknown)}")
+    torch.backends.cudnn.benchmark = True
+    torch.backends.cudnn.allow_tf32 = False
+    versions = f"cuDNN {torch.backends.cudnn.version()}, PyTorch {torch.__version__}"
+    print(f"{torch.cuda.get_device_name()}, {versions}. Microseconds, and theirs over ours.")
+    for name in names:
+        print(f"\n{name:<40}{'ours':>9}{'cuDNN':>9}{'bare':>9}{'cuDNN':>7}{'bare':>7}")
+        totals, host = [0.0] * 3, []
+        for layer in SUITES[name]:
+            impl, times, held = race(layer)
+            row(f"{layer.repeats} x {layer}", *times, impl)
+            totals = [sum_ + layer.repeats * t for sum_, t in zip(totals, times, strict=True)]
+            host.append(held)
+        ours, theirs = map(statistics.median, zip(*host, strict=True))
+        row("total", *totals, f"a call holds Python for {ours:.0f}, eager PyTorch's {theirs:.0f}")
+
+
+if __name__ == "__main__":
+    main()

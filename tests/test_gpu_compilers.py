@@ -1,0 +1,90 @@
+"""Generated source under the tools that need no GPU: Oclgrind, NVRTC and Triton's compiler."""
+
+import os
+import shutil
+import subprocess
+import sys
+
+import gpu_samples
+import numpy as np
+import nvrtc
+import pytest
+from engines import H100, ModelDevice, model  # noqa: F401
+from support import unavailable
+
+import primdispatch as pdx
+from primdispatch.gpu.rearrange import Blocks, Rearrange
+
+
+class Loaded(Exception):
+    """Ends a case once its kernel has been written."""
+
+
+@pytest.fixture
+def program_of(model, monkeypatch):  # noqa: F811
+    """A function that gives the CUDA kernel of a case."""
+
+    def load(device, program):
+        raise Loaded(program)
+
+    def planned(case, **attr):
+        with pytest.raises(Loaded) as loaded:
+            case.check(engine="cuda", **attr)
+        return loaded.value.args[0]
+
+    monkeypatch.setattr(ModelDevice, "load", load)
+    model()
+    return planned
+
+
+@pytest.mark.oclgrind
+def test_oclgrind_finds_no_bad_access_race_or_uninitialised_value():
+    pytest.importorskip("pyopencl")
+    if not shutil.which("oclgrind"):
+        unavailable("oclgrind is not installed")
+    # Oclgrind cannot interpret all that its optimiser emits.
+    settings = {"PYOPENCL_BUILD_OPTIONS": "-cl-opt-disable", "PYOPENCL_NO_CACHE": "1"}
+    command = ["oclgrind", "--data-races", "--uninitialized", sys.executable, gpu_samples.__file__]
+    done = subprocess.run(command, env=os.environ | settings, capture_output=True, text=True)
+    assert (done.stderr, done.stdout) == ("", f"checked {len(gpu_samples.SAMPLES)}\n")
+
+
+@pytest.mark.nvrtc
+@pytest.mark.parametrize(("algorithm", "case"), gpu_samples.SAMPLES)
+def test_nvrtc_compiles_each_kernel(program_of, algorithm, case):
+    source = program_of(case, impl=algorithm).source
+    assert nvrtc.cubin(source).startswith(b"\x7fELF")
+    if "__CUDA_ARCH__" in source:
+        assert nvrtc.cubin(source, capability=75).startswith(b"\x7fELF")
+
+
+@pytest.mark.nvrtc
+def test_nvrtc_compiles_the_packing_kernel():
+    shape = (2, 5, 6, 1, 3, 3)
+    blocks = Blocks.of(shape, "f16", "gdhwIOoi", {"o": 4, "i": 4})
+    strides = np.empty(shape, "u1").strides
+    kernel = Rearrange(shape, strides, "f32", blocks.digits, "f16", (False, True), 256)
+    assert nvrtc.cubin(kernel.program("cuda").source).startswith(b"\x7fELF")
+
+
+@pytest.mark.nvrtc
+def test_offsets_past_two_to_the_31_are_64_bits_wide(model):  # noqa: F811
+    model()
+    small, large = (
+        pdx.explain(pdx.ConvDesc.parse(f"mb{n}ic8ih1024oc8kh3ph1"), pdx.Attr(engine="cuda")).source
+        for n in (200, 300)
+    )
+    assert "long long" not in small
+    assert "long long" in large
+    assert nvrtc.cubin(large).startswith(b"\x7fELF")
+
+
+@pytest.mark.parametrize("case", gpu_samples.TENSOR_CORE_SAMPLES)
+def test_triton_compiles_each_kernel(program_of, case):
+    pytest.importorskip("triton")
+    from primdispatch.gpu.triton_compiler import compile_triton
+
+    cubin, metadata = compile_triton(program_of(case, impl="tensor_core", fpmath="tf32"), 90)
+    assert cubin.startswith(b"\x7fELF")
+    assert metadata.shared <= H100.shared_bytes
+    assert not metadata.global_scratch_size
