@@ -86,7 +86,8 @@ def attr_of(request: Request) -> Attr:
     for name in _CALL_KEYWORDS:
         if name in options.attr and request.operands is None:
             raise InvalidArguments(f"{name} belongs to each call of a plan: plan(src, {name}=...)")
-    return attr_from_keywords(options.attr, (*options.keywords, *_CALL_KEYWORDS))
+    others = [name for name in _CALL_KEYWORDS if name not in options.attr]
+    return attr_from_keywords(options.attr, (*options.keywords, *others))
 
 
 def type_name(dtype: np.dtype[Any]) -> str | None:

@@ -66,6 +66,7 @@ class Conf:
     parallel_bands: bool = False  # each thread takes bands of its own
     blas_threads: bool = False  # else BLAS is held to one
     band_multiple: Triple = (1, 1, 1)  # bands waste least at multiples of this size
+    interleaves: bool = False  # it writes a phase straight into the deconvolution's result
     fpmath: str = "strict"  # else the narrower type that it computes with
     # Gives the weights as the packed buffer where they are stored just so, to spare a single call
     # the packing; else None.

@@ -87,7 +87,8 @@ def convolution_of(p: Problem, part: Part) -> tuple[Problem, Triple]:
         origin.append(first * stride - shift)
     conv = attrs.evolve(
         p,
-        kind="phase",
+        kind="convolution",
+        phase_strides=p.strides,
         out_size=cast(Triple, tuple(blocks)),
         kernel=cast(Triple, tuple(max(1, run.taps) for run in part)),
         strides=(1, 1, 1),

@@ -25,11 +25,10 @@ Extent = tuple[int, int, int, int]  # images, depth, height, width
 
 # What is computed. For output o, tap k and source cell i along one axis:
 #   convolution       dst[o] += src[o * stride - pad_l + k * dilation] * weights[k]
-#   phase             the same, as one of the convolutions that a deconvolution is cut into
 #   deconvolution     dst[i * stride - pad_l + k * dilation] += src[i] * weights[k]
 #   matmul            a 1x1 convolution in which each image has weights of its own
 #   weights_gradient  weights[k] += src[o * stride - pad_l + k * dilation] * dst[o]
-Kind = Literal["convolution", "phase", "deconvolution", "matmul", "weights_gradient"]
+Kind = Literal["convolution", "deconvolution", "matmul", "weights_gradient"]
 
 
 class Layout(enum.Enum):
@@ -91,6 +90,7 @@ class Problem:
     fpmath: str
     one_call: bool
     packs_each_call: bool
+    phase_strides: Triple | None = None  # of the deconvolution that this convolution is a part of
 
     @functools.cached_property
     def transposed(self) -> bool:

@@ -1,12 +1,13 @@
 """Any convolution algorithm as a deconvolution: it runs once for each phase of the stride.
 
 With unit stride there is one phase, and only the weights are flipped. So the gradient of the data
-gets Winograd, the FFT and the depthwise kernel too. Otherwise each phase's result is copied into
-every so many pixels of the destination.
+gets Winograd, the FFT and the depthwise kernel too. Otherwise each phase's result goes into every
+so many pixels of the destination: by a copy, unless its kernel can write there.
 """
 
 import functools
 import math
+import operator
 from collections.abc import Iterator, Sequence
 from typing import cast
 
@@ -23,6 +24,7 @@ from primdispatch.core.problem import Extent, Problem, Triple
 from primdispatch.core.reason import Reason, Refusal, unsupported
 from primdispatch.core.types import itemsize
 from primdispatch.desc.dtypes import Array
+from primdispatch.kernels.interleaving import PartsExecutor
 
 _MAX_PHASES = 64
 
@@ -138,15 +140,18 @@ def _init_conf(inner: Algorithm, p: Problem, target: Target) -> Conf | Refusal:
     )
     if len(parts) == 1:
         return conf
-    copies = 1 + p.reads_dst + sum(step.source == "full" for step in p.steps)
-    copied = copies * p.dst_elements * (2 * itemsize(p.dst.dtype) + 56 / p.out_channels)
-    return attrs.evolve(
+    conf = attrs.evolve(
         conf,
         summary=f"{len(parts)} phases; {first.summary}",
-        work=total([Work(numpy_bytes=copied, calls=6 * len(parts)), *(c.work for c in confs)]),
-        dst_layout=None,
-        band_multiple=cast(Triple, tuple(map(int.__mul__, first.band_multiple, p.strides))),
+        work=total([conf.work for conf in confs]),
+        band_multiple=cast(Triple, tuple(map(operator.mul, first.band_multiple, p.strides))),
     )
+    if first.interleaves:
+        return attrs.evolve(conf, executor=PartsExecutor.of(packing, confs))
+    copies = 1 + p.reads_dst + sum(step.source == "full" for step in p.steps)
+    copied = copies * p.dst_elements * (2 * itemsize(p.dst.dtype) + 56 / p.out_channels)
+    work = total([conf.work, Work(numpy_bytes=copied, calls=6 * len(parts))])
+    return attrs.evolve(conf, work=work, dst_layout=None)
 
 
 def phased(inner: Algorithm) -> Algorithm:

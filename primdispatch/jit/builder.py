@@ -258,6 +258,10 @@ class Builder:
     def call(self, function: Ptr, *arguments: Int | Ptr) -> None:
         self.code.body.append(f"call void {function.ref}({', '.join(map(str, arguments))})")
 
+    def call_for_count(self, function: Ptr) -> Int:
+        """Of a C function that takes nothing, and gives an `int` that is not negative."""
+        return self.index.like(f"zext i32 {self.code.assign(f'call i32 {function.ref}()')} to i64")
+
     def _enter(self, label: str) -> None:
         self.code.body += [f"br label %{label}", f"{label}:"]
 

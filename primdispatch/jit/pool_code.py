@@ -187,8 +187,7 @@ class TeamMember:
 
     def emit(self, k: Builder) -> None:
         pool = k.args
-        number = k.code.assign(f"call i32 {k.load_pointer(pool + THREAD_NUMBER).ref}()")
-        me = k.index.like(f"zext i32 {number} to i64")
+        me = k.call_for_count(k.load_pointer(pool + THREAD_NUMBER))
         threads = k.load_int(k.load_pointer(pool + JOB).words() + THREADS)
         with k.when(me < threads):
             _drain(k, pool, me, threads)

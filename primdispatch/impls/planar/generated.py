@@ -60,7 +60,7 @@ def _is_flat(p: Problem) -> bool:
 
     A band of a deconvolution's phase need not read every pixel, even if the whole does.
     """
-    is_plain = p.kind != "phase" and p.strides == (1, 1, 1) and p.pad_l == (0, 0, 0)
+    is_plain = not p.phase_strides and p.strides == (1, 1, 1) and p.pad_l == (0, 0, 0)
     return is_plain and p.taps == 1 and p.in_size == p.out_size
 
 

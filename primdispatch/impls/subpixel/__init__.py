@@ -5,7 +5,6 @@ The phases of the stride that read the same source cells become the channels of 
 zero is multiplied. A kernel as large as the stride is a single 1x1 product.
 """
 
-import itertools
 import math
 from collections.abc import Callable
 from typing import cast
@@ -15,16 +14,16 @@ import attrs
 from primdispatch.arrays.parts import Parts, packing_work, runs_of
 from primdispatch.core.cost import total
 from primdispatch.core.counting import round_up
-from primdispatch.core.implementation import GENERATED, Algorithm, Conf, Runner, Target
+from primdispatch.core.implementation import GENERATED, Algorithm, Conf, Runner as Runner, Target
 from primdispatch.core.phases import (
     Part,
     convolution_of,
-    most_blocks,
+    most_blocks as most_blocks,
     single_parts,
     stacked_axes,
     stacked_parts,
 )
-from primdispatch.core.problem import Extent, Problem, Triple
+from primdispatch.core.problem import Extent as Extent, Problem, Triple
 from primdispatch.core.reason import Refusal, unsupported
 from primdispatch.host.isa import Isa
 from primdispatch.impls.subpixel.results import Interleaved
@@ -32,8 +31,12 @@ from primdispatch.jit.builder import Builder
 from primdispatch.jit.values import Int, Ptr
 from primdispatch.kernels.gemm import gemm_conf
 from primdispatch.kernels.indirection import Indirect
+from primdispatch.kernels.interleaving import PartsExecutor
 from primdispatch.kernels.rows import Block, Consecutive, Rows
-from primdispatch.kernels.runner import GeneratedExecutor, GeneratedRunner
+from primdispatch.kernels.runner import (
+    GeneratedExecutor as GeneratedExecutor,
+    GeneratedRunner as GeneratedRunner,
+)
 from primdispatch.kernels.source import Reader
 
 _MAX_PARTS = 512
@@ -53,35 +56,6 @@ class _NoRows:
         self, k: Builder, reader: Reader, scratch: Ptr, block: Block
     ) -> Callable[[Int, Int], list[Ptr]]:
         return lambda tile, tap: []
-
-
-@attrs.frozen
-class _Executor:
-    packing: Parts
-    gemms: tuple[GeneratedExecutor, ...]
-
-    def scratch_bytes(self, p: Problem, extent: Extent, threads: int) -> int:
-        """Where a box starts decides whether it has one block fewer along an axis."""
-        needs = [0]
-        for part, gemm in zip(self.packing.parts, self.gemms, strict=True):
-            most = most_blocks(p, part, extent[1:])
-            for pixels in set(map(math.prod, itertools.product(*((n - 1, n) for n in most)))):
-                needs.append(gemm.scratch_bytes(p, (extent[0], 1, 1, pixels), threads))
-        return max(needs)
-
-    def build(self, p: Problem, threads: int) -> Runner:
-        jobs, scratch = [], 0
-        for part, gemm, start in zip(
-            self.packing.parts, self.gemms, self.packing.starts, strict=False
-        ):
-            conv, origin = convolution_of(p, part)
-            if min(conv.out_size) > 0:
-                place = {f"origin_{axis}": at for axis, at in zip("dhw", origin, strict=True)}
-                place |= {f"dst_{axis}": n for axis, n in zip("dhw", p.out_size, strict=True)}
-                conv = attrs.evolve(conv, oc=math.prod(runs_of(part, p.groups, p.oc)))
-                jobs.append(gemm.job(conv, threads, weights_start=start, **place))
-                scratch = max(scratch, gemm.scratch_bytes(conv, conv.extent, threads))
-        return GeneratedRunner(tuple(jobs), scratch)
 
 
 def _part_conf(p: Problem, target: Target, isa: Isa, part: Part, is_alone: bool) -> Conf:
@@ -111,7 +85,7 @@ def _conf(p: Problem, target: Target, isa: Isa, parts: list[Part]) -> Conf:
     counted = f"{phases} phase{'s' * (phases > 1)} in {len(parts)} GEMM{'s' * (len(parts) > 1)}"
     return Conf(
         summary=counted + confs[0].summary,
-        executor=_Executor(packing, tuple(cast(GeneratedExecutor, c.executor) for c in confs)),
+        executor=PartsExecutor.of(packing, confs),
         packing=packing,
         packing_work=packing_work(p, confs),
         work=total([conf.work for conf in confs]),

@@ -11,6 +11,7 @@ from primdispatch.jit.builder import Builder, Lanes
 from primdispatch.jit.values import Index, Int, Ptr
 from primdispatch.jit.vectors import IntVec, Vec
 from primdispatch.kernels.epilogue import DST, Epilogue
+from primdispatch.kernels.interleaving import first_output
 from primdispatch.kernels.microkernel import Sums
 from primdispatch.kernels.results import each_row
 from primdispatch.kernels.rows import Block
@@ -97,12 +98,9 @@ class _Writer:
 
     def _corner(self) -> tuple[list[Int], Int]:
         """The current block's first output, which may lie outside: its position and its offset."""
-        k = self.k
-        *blocks, image = (at.get() for at in self.position)
-        axes = zip(reversed(blocks), self.spec.strides, "dhw", strict=True)
-        z, y, x = (block * stride + k.arg(f"origin_{axis}") for block, stride, axis in axes)
-        pixel = ((image * self.size[0] + z) * self.size[1] + y) * self.size[2] + x
-        return [z, y, x], pixel * self.channels
+        x, y, z, image = (at.get() for at in self.position)
+        position, pixel = first_output(self.k, self.spec.strides, image, (z, y, x))
+        return position, pixel * self.channels
 
     def finish(self, tile: Int, sums: Sums) -> None:
         k, spec, rows = self.k, self.spec, self.block.rows

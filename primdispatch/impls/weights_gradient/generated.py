@@ -91,7 +91,8 @@ def depthwise_conf(p: Problem, target: Target, isa: Isa) -> Conf:
     rows, packing = Indirect(p.groups, 1, p.kernel, p.strides, p.dilation), totals(p, "dhwgio")
     operands, vectors = _operands(p, rows, packing), ceil_div(p.groups, isa.lanes)
     taps = even_block(p.taps, 9)
-    kernel = Channelwise(isa, operands, taps, max(1, min(vectors, 4, (isa.registers - 5) // taps)))
+    fewest = ceil_div(vectors, max(1, min(4, (isa.registers - 5) // taps)))
+    kernel = Channelwise(isa, operands, taps, ceil_div(vectors, round_up(fewest, target.threads)))
     pieces = ceil_div(vectors, kernel.vectors)
 
     def cut(extent: Extent, threads: int) -> Tasks:

@@ -90,9 +90,10 @@ def _tile(
 def channelwise_conf(p: Problem, target: Target, isa: Isa) -> Conf:
     packing, epilogue = Lanewise(isa, p.weights_shape, "f32"), Epilogue.of(p)
     images, depth, height, width = p.extent
+    spacing = None if p.phase_strides == (1, 1, 1) else p.phase_strides
     spill = p.data_bytes / (target.threads * target.l2_bytes) if p.taps * p.ic < 16 else 0
     kernel = Convolve(
-        Source.of(p), packing, p.strides, p.dilation, 1, (1, 1), epilogue, prefetches=spill > 4
+        Source.of(p), packing, p.strides, p.dilation, 1, (1, 1), epilogue, spill > 4, spacing
     )
     # Any tile fits 420 rows; only low images are worth a kernel of their own.
     height_class = ceil_div(height, target.threads) if height < 16 else 420
@@ -121,4 +122,5 @@ def channelwise_conf(p: Problem, target: Target, isa: Isa) -> Conf:
             threads=useful_threads(_cut(kernel, p.extent, target.threads).count, target.threads),
         ),
         band_multiple=(1, rows, 1),
+        interleaves=spacing is not None,
     )

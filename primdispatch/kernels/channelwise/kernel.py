@@ -18,6 +18,7 @@ from primdispatch.jit.values import Index, Int, Ptr
 from primdispatch.jit.vectors import Vec
 from primdispatch.kernels.channelwise.packing import Lanewise
 from primdispatch.kernels.epilogue import DST, WEIGHTS, Epilogue
+from primdispatch.kernels.interleaving import first_output
 from primdispatch.kernels.source import Reader, Source
 from primdispatch.kernels.tasks import readers, unravel
 
@@ -34,6 +35,7 @@ class Convolve:
     taps_at_once: tuple[int, int]  # in height and width; further passes add up in scratch
     epilogue: Epilogue
     prefetches: bool  # the next vector's lines: a gain from main memory, a loss from any cache
+    spacing: Triple | None  # between its outputs, where they are a phase of a deconvolution
 
     @property
     def isa(self) -> Isa:
@@ -150,9 +152,19 @@ class _Strip:
         self.image, *self.corner = corner
         self.groups, self.oc, self.ic, *self.kernel = spec.packing.shape
         z, y, x = self.corner
-        line = (self.image * k.arg("out_d") + z) * k.arg("out_h") + y
-        self.offset = Var((line * k.arg("out_w") + x) * (self.groups * self.oc) + channels.target)
-        self.row_stride = k.arg("out_w") * (self.groups * self.oc)
+        self.weights, self.pixel_stride = k.array(WEIGHTS), self.groups * self.oc
+        if spec.spacing:
+            pixel, row = (
+                first_output(k, spec.spacing, self.image, self.corner)[1],
+                k.arg("dst_w") * spec.spacing[1],
+            )
+            self.weights += k.arg("weights_start")
+        else:
+            row = k.arg("out_w")
+            pixel = ((self.image * k.arg("out_d") + z) * k.arg("out_h") + y) * row + x
+        self.offset = Var(pixel * self.pixel_stride + channels.target)
+        self.row_stride = row * self.pixel_stride
+        self.pixel_stride *= spec.spacing[2] if spec.spacing else 1
         self.per_channel = {
             position: k.load(k.array(position) + channels.target, channels.target_lanes)
             for position in spec.epilogue.per_channel_arrays
@@ -253,7 +265,7 @@ class _Strip:
         stride = self.spec.packing.vectors * k.lanes
         lanes = self.channels.target_lanes if self.spec.aligns else None
         tap = (kz * self.kernel[1] + ky) * self.kernel[2] + kx
-        corner = k.array(WEIGHTS) + (tap * (self.ic * stride) + self.channels.weights)
+        corner = self.weights + (tap * (self.ic * stride) + self.channels.weights)
         # Those that the registers cannot hold, LLVM spills side by side.
         return [
             k.load(corner + (dy * self.kernel[2] * self.ic + n) * stride, lanes)
@@ -292,9 +304,8 @@ class _Strip:
 
     def _store(self, index: Int, sums: list[Vec]) -> None:
         """Outputs come in order, so a running offset replaces the index."""
-        k, out_channels = self.k, self.groups * self.oc
-        offset = self.offset.get()
-        self.offset.set(offset + self.spec.output_step * out_channels)
+        k, offset = self.k, self.offset.get()
+        self.offset.set(offset + self.spec.output_step * self.pixel_stride)
         with contextlib.ExitStack() as branches:
             for row, vector in enumerate(sums):
                 if row:
