@@ -97,7 +97,8 @@ def channelwise_conf(p: Problem, target: Target, isa: Isa) -> Conf:
     )
     # Any tile fits 420 rows; only low images are worth a kernel of their own.
     height_class = ceil_div(height, target.threads) if height < 16 else 420
-    most_rows = 7 if spill < 0.7 else 3 if p.strides[1] == 1 else 2  # each row is a stream to fetch
+    # Each source row is a stream to fetch, and often to the same set of L1 as all the others.
+    most_rows = 2 if p.strides[1] > 1 and p.taps * p.ic < 16 else 7 if spill < 0.7 else 3
     per_product, rows, taps = _tile(
         isa,
         p.ic,

@@ -244,11 +244,9 @@ class _Strip:
                         if spec.prefetches:
                             for source in sources.values():
                                 k.prefetch(source.get().typed("f32") + LINE_FLOATS, level=2)
-                        pixels = {
-                            row: self.reader.load(source.get(), lanes)
-                            for row, source in sources.items()
-                        }
-                        self._multiply(sums, pixels, weights, tap, height, width)
+                        for row, source in sources.items():
+                            pixel = self.reader.load(source.get(), lanes)
+                            self._multiply(sums, pixel, row_readers[row], weights, tap, width)
                     gap = 1 if tap < taps[-1] else stride - len(taps) + 1
                     cell.set(cell.get() + gap * spacing)
                     for row, source in sources.items():
@@ -276,22 +274,19 @@ class _Strip:
     def _multiply(
         self,
         sums: list[list[Var[Vec]]],
-        pixels: dict[int, Vec],
+        pixel: Vec,
+        hits: list[tuple[int, int]],
         weights: list[Vec],
         tap: int,
-        height: int,
         width: int,
     ) -> None:
-        """Add one source column, which is this tap of the oldest output's window."""
-        spec = self.spec
+        """Add one source pixel, whose column is this tap of the oldest output's window."""
         for i in range(self.ic):
-            values = {row: self._spread(pixel, i) for row, pixel in pixels.items()}
-            for column, dx in zip(sums, range(tap, -1, -spec.lattice_stride), strict=False):
-                for dy in range(height):
+            value = self._spread(pixel, i)
+            for column, dx in zip(sums, range(tap, -1, -self.spec.lattice_stride), strict=False):
+                for row, dy in hits:
                     weight = weights[(dy * width + dx) * self.ic + i]
-                    for row, total in enumerate(column):
-                        value = values[row * spec.strides[1] + dy * spec.dilation[1]]
-                        total.set(value.fma(weight, total.get()))
+                    column[row].set(value.fma(weight, column[row].get()))
 
     def _spread(self, pixel: Vec, i: int) -> Vec:
         """In each lane, input channel `i` of that lane's group."""
