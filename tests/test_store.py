@@ -11,7 +11,7 @@ from primdispatch.host.store import Store
 @pytest.fixture
 def store(tmp_path, monkeypatch):
     monkeypatch.setenv("PRIMDISPATCH_CACHE_DIR", str(tmp_path / "cache"))
-    return Store("records", max_bytes=4000)
+    return Store("records", max_bytes=20_000)
 
 
 @pytest.mark.parametrize("key", ["plain", "", "../a/b", "é" * 999], ids=range(4))

@@ -13,12 +13,12 @@ from pathlib import Path
 import platformdirs
 
 _DIGEST_BYTES = hashlib.sha256().digest_size
+_BLOCK_BYTES = 4096  # what the smallest file takes on disk
 
 
 def root() -> Path:
-    return Path(
-        os.environ.get("PRIMDISPATCH_CACHE_DIR") or platformdirs.user_cache_dir("primdispatch")
-    )
+    chosen = os.environ.get("PRIMDISPATCH_CACHE_DIR")
+    return Path(os.path.expanduser(chosen or platformdirs.user_cache_dir("primdispatch")))
 
 
 class Store:
@@ -34,7 +34,13 @@ class Store:
 
     def get(self, key: str) -> bytes | None:
         try:
-            record = self._path(key).read_bytes() if self._is_private() else b""
+            if not _is_private(self.folder.stat()):
+                return None
+            with self._path(key).open("rb") as file:
+                status = os.fstat(file.fileno())
+                if not _is_private(status) or status.st_size > self.max_bytes:
+                    return None
+                record = file.read()
         except OSError:
             return None
         digest, content = record[:_DIGEST_BYTES], record[_DIGEST_BYTES:]
@@ -43,8 +49,9 @@ class Store:
     def put(self, key: str, content: bytes) -> bool:
         """Whether the record was written. Readers see all of it or none."""
         try:
-            self.folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-            if not self._is_private():
+            for folder in (root(), self.folder):
+                folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+            if not _is_private(self.folder.stat()):
                 return False
             handle, temporary = tempfile.mkstemp(dir=self.folder, suffix=".record")
             try:
@@ -55,7 +62,7 @@ class Store:
                 Path(temporary).unlink(missing_ok=True)
         except OSError:
             return False
-        self._unchecked_bytes += len(content)
+        self._unchecked_bytes += _on_disk(_DIGEST_BYTES + len(content))
         if self._unchecked_bytes >= self.max_bytes // 16:
             self._unchecked_bytes = 0
             self.shrink(self.max_bytes)
@@ -63,26 +70,32 @@ class Store:
 
     def shrink(self, max_bytes: int) -> None:
         records = []
-        for path in self.folder.glob("*.record"):
-            with contextlib.suppress(OSError):  # another process may be shrinking too
-                status = path.stat()
-                records.append((status.st_mtime, max(status.st_size, 1), path))
+        with contextlib.suppress(OSError), os.scandir(self.folder) as entries:
+            for entry in entries:
+                if entry.name.endswith(".record"):
+                    with contextlib.suppress(OSError):  # another process may be shrinking too
+                        status = entry.stat()
+                        records.append((status.st_mtime, _on_disk(status.st_size), entry.path))
         total = 0
         for _, nbytes, path in sorted(records, reverse=True):
             total += nbytes
             if total > max_bytes:
                 with contextlib.suppress(OSError):
-                    path.unlink()
+                    os.unlink(path)
 
     def _path(self, key: str) -> Path:
         return self.folder / f"{hashlib.sha256(key.encode()).hexdigest()[:40]}.record"
 
-    def _is_private(self) -> bool:
-        """Whoever can write here can make us run their machine code."""
-        if not hasattr(os, "getuid"):
-            return True
-        status = self.folder.stat()
-        return status.st_uid == os.getuid() and not status.st_mode & 0o022
+
+def _is_private(status: os.stat_result) -> bool:
+    """Whoever can write to a record or its folder can make us run their machine code."""
+    return not hasattr(os, "getuid") or (
+        status.st_uid == os.getuid() and not status.st_mode & 0o022
+    )
+
+
+def _on_disk(nbytes: int) -> int:
+    return max(1, -(-nbytes // _BLOCK_BYTES)) * _BLOCK_BYTES
 
 
 def _digest(key: str, content: bytes) -> bytes:
