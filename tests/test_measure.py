@@ -76,10 +76,10 @@ def test_what_changes_the_times_is_in_the_key(races, change):
     assert len(races) == 2
 
 
-@pytest.mark.parametrize(("name", "value"), [("cpu_name", lambda: "other"), ("__version__", "0")])
-def test_another_cpu_or_version_times_again(races, monkeypatch, name, value):
+@pytest.mark.parametrize("name", ["cpu_name", "source_digest"])
+def test_another_cpu_or_other_code_times_again(races, monkeypatch, name):
     explain()
-    monkeypatch.setattr(measure, name, value)
+    monkeypatch.setattr(measure, name, lambda *_: "other")
     explain()
     assert len(races) == 2
 

@@ -20,7 +20,7 @@ from primdispatch.dispatch.units import duration
 from primdispatch.dispatch.workload import Workload, memory_needed
 from primdispatch.host.cpu import core_budget, cpu_name
 from primdispatch.host.store import TUNING
-from primdispatch.version import __version__
+from primdispatch.jit.cache import GENERATORS, source_digest
 
 FORMAT = 1  # of the records
 EFFORT = timing.Effort(rounds=3, turn_seconds=0.015, patience_seconds=0.02)
@@ -131,7 +131,8 @@ def _key(p: Problem, attr: Attr, names: list[str]) -> str:
     operands = [op.dtype or p.step_dtype for op in attr.post_ops if isinstance(op, Binary)]
     threads = walk.threads_of(attr)
     machine = (device_name(attr) or cpu_name(), threads, min(threads, core_budget()))
-    return repr((__version__, machine, problem, operands, walk.scratch_budget(attr), names))
+    code = source_digest(*GENERATORS, "arrays", "gpu", "dispatch")
+    return repr((code, machine, problem, operands, walk.scratch_budget(attr), names))
 
 
 def _read(content: bytes | None, names: list[str]) -> dict[str, float]:

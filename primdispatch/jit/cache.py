@@ -16,6 +16,7 @@ from primdispatch.host.store import KERNELS
 from primdispatch.jit.builder import Builder
 from primdispatch.version import __version__
 
+GENERATORS = ("host", "core", "jit", "kernels", "impls")  # the packages that kernels depend on
 _FORMAT = 1
 _LINKER_BYTES = 170 << 10  # what LLVM holds for each loaded kernel
 
@@ -58,8 +59,8 @@ def generate(spec: Spec) -> Builder:
 def _load(spec: Spec) -> Kernel:
     from primdispatch.jit import llvm
 
-    key = f"{_FORMAT} {_generators()} {llvm.VERSION} {spec.isa.llvm_features} "
-    key += f"{type(spec).__module__} {spec!r}"
+    key = f"{_FORMAT} {__version__} {source_digest(*GENERATORS)} {llvm.VERSION} "
+    key += f"{spec.isa.llvm_features} {type(spec).__module__} {spec!r}"
     record = KERNELS.get(key)
     if record is None:
         k = generate(spec)
@@ -71,12 +72,11 @@ def _load(spec: Spec) -> Kernel:
 
 
 @functools.cache
-def _generators() -> str:
-    """Names this platform and this very source, so that no edit or upgrade meets old code."""
+def source_digest(*folders: str) -> str:
+    """Names this platform and the source in these packages, so that no edit meets old records."""
     package = Path(__file__).parents[1]
     digest = hashlib.sha256(f"{sys.platform} {platform.machine()} {DATA_POINTER_OFFSET}".encode())
-    digest.update(__version__.encode())
-    for folder in ("host", "core", "jit", "kernels", "impls"):
-        for path in sorted((package / folder).rglob("*.py")):
-            digest.update(path.read_bytes())
-    return digest.hexdigest()
+    paths = [path for folder in folders for path in sorted((package / folder).rglob("*.py"))]
+    for path in paths:
+        digest.update(path.read_bytes())
+    return digest.hexdigest() if paths else f"{digest.hexdigest()} {__version__}"  # a frozen app
