@@ -10,7 +10,7 @@ from primdispatch.host.isa import host_isas
 from primdispatch.host.lru import fork_safe_lock
 
 _lock = fork_safe_lock()
-_wanted: list[int] = []  # one limit for each caller inside
+_wanted: dict[object, int] = {}  # the limit of each caller inside
 _original: list[int] = []
 _current: list[int] = []
 
@@ -35,33 +35,42 @@ def _libraries() -> list[Any]:
 
 
 def _apply() -> None:
-    limits = [min(_wanted)] * len(_original) if _wanted else _original
-    if limits != _current:
+    """Ctrl-C may come between any two lines; running it again puts all right."""
+    if _wanted and not _original:
+        _original[:] = _current[:] = [library.get_num_threads() for library in _libraries()]
+    limits = [min(_wanted.values())] * len(_original) if _wanted else _original
+    if limits and limits != _current:
+        _current.clear()
         for library, limit in zip(_libraries(), limits, strict=True):
             library.set_num_threads(limit)
             # Since 3.8, threadpoolctl ignores all other threads until the one that set it lets go.
             if hasattr(library, "clear_controlling_thread"):
                 library.clear_controlling_thread()
         _current[:] = limits
+    if not _wanted:
+        _original.clear()
 
 
 class blas_threads:
-    """Concurrent callers get the lowest of their limits; the last one out restores the original."""
+    """Concurrent callers get the lowest of their limits; the last one out restores the original.
+
+    Ctrl-C can cut entering or leaving short, so a caller that sees it calls `release` once more.
+    """
 
     def __init__(self, limit: int) -> None:
         self._limit = limit
 
     def __enter__(self) -> None:
         with _lock:
-            if not _wanted:
-                _original[:] = _current[:] = [library.get_num_threads() for library in _libraries()]
-            _wanted.append(self._limit)
+            _wanted[self] = self._limit
             _apply()
 
-    def __exit__(self, *exception: object) -> None:
+    def release(self, *exception: object) -> None:
         with _lock:
-            _wanted.remove(self._limit)
+            _wanted.pop(self, None)
             _apply()
+
+    __exit__ = release
 
 
 def _forget_other_threads() -> None:

@@ -28,7 +28,13 @@ def address(array: Array) -> int:
 
 def aligned_empty(shape: Shape, dtype: np.dtype[Any]) -> Array:
     """Starts on a cache line, so that vectors do not straddle two."""
-    raw = np.empty(math.prod(shape) * dtype.itemsize + CACHE_LINE, np.uint8)
+    nbytes = math.prod(shape) * dtype.itemsize
+    try:
+        raw = np.empty(nbytes + CACHE_LINE, np.uint8)
+    except MemoryError:  # NumPy's own message would show the shape of the bytes
+        raise MemoryError(
+            f"no memory for a {dtype} array of shape {shape}: {nbytes / 2**30:,.2f} GiB"
+        ) from None
     return np.ndarray(shape, dtype, raw, -address(raw) % CACHE_LINE)
 
 

@@ -140,8 +140,13 @@ class Route:
                 for index in range(self._bands.count):
                     on_thread(0, index)
             else:
-                with blas_threads(self._blas_threads):
-                    team.share(on_thread, self._bands.count, self._team)
+                limit = blas_threads(self._blas_threads)
+                try:
+                    with limit:
+                        team.share(on_thread, self._bands.count, self._team)
+                except BaseException:
+                    limit.release()
+                    raise
         buffers.give_back(scratch)
 
     def _work_out_band(self, index: int) -> _Band:

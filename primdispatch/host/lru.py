@@ -18,10 +18,9 @@ class ByteLru(Generic[T]):
         self.capacity = capacity
         self.nbytes = 0
         self._values: OrderedDict[Hashable, tuple[T, int]] = OrderedDict()
-        self._lock = fork_safe_lock()
 
     def get(self, key: Hashable) -> T | None:
-        with self._lock:
+        with _lock:
             found = self._values.get(key)
             if found is None:
                 return None
@@ -30,17 +29,17 @@ class ByteLru(Generic[T]):
 
     def put(self, key: Hashable, value: T, nbytes: int) -> None:
         dropped = []  # freed after the lock, since a value's finaliser may take other locks
-        with self._lock:
+        with _lock:
             if key in self._values or nbytes > self.capacity:
                 return
             self._values[key] = (value, nbytes)
             self.nbytes += nbytes
-            while self.nbytes > self.capacity:
-                dropped.append(self._values.popitem(last=False)[1])
-                self.nbytes -= dropped[-1][1]
+            while self.nbytes > self.capacity and self._values:
+                dropped.append(self._values.popitem(last=False))
+                self.nbytes -= dropped[-1][1][1]
 
     def clear(self) -> None:
-        with self._lock:
+        with _lock:
             dropped, self._values, self.nbytes = self._values, OrderedDict(), 0
         dropped.clear()
 
@@ -53,3 +52,7 @@ def fork_safe_lock() -> threading.RLock:
             before=lock.acquire, after_in_parent=lock.release, after_in_child=lock.release
         )
     return lock
+
+
+# One for all caches: what is registered with `fork` stays so for ever.
+_lock = fork_safe_lock()

@@ -15,6 +15,7 @@ from primdispatch.jit.builder import ENTRY
 VERSION: str = llvmlite.__version__
 
 _lock = fork_safe_lock()
+_unused: list[tuple[Any, Any]] = []  # libraries that nothing runs any more, with their linkers
 
 
 @functools.cache
@@ -58,23 +59,19 @@ def assembly(source: str, isa: Isa) -> str:
 
 
 class Loaded:
-    """Runnable code, which is freed with this object."""
+    """Runnable code. After this object is gone, the next load frees it.
+
+    A finaliser can run under any lock, so it must not wait for ours: `fork` would deadlock.
+    """
 
     def __init__(self, image: bytes, isa: Isa) -> None:
         with _lock:
+            while _unused:
+                for part in _unused.pop():  # the library must go before its linker
+                    part.close()
             # A linker of its own, because a shared one never gives memory back.
-            self._linker = binding.create_lljit_compiler(_machine(isa))
-            library = binding.JITLibraryBuilder().add_object_img(image).export_symbol(ENTRY)
-            self._library = library.link(self._linker, ENTRY)
-        self.address: int = self._library[ENTRY]
-        # The cycle collector finalises in any order, but the library must go before its linker.
-        _close_in_order(self, self._library, self._linker)
-
-
-def _close_in_order(owner: object, *parts: Any) -> None:
-    def close() -> None:
-        with _lock:
-            for part in parts:
-                part.close()
-
-    weakref.finalize(owner, close).atexit = False
+            linker = binding.create_lljit_compiler(_machine(isa))
+            builder = binding.JITLibraryBuilder().add_object_img(image).export_symbol(ENTRY)
+            library = builder.link(linker, ENTRY)
+            weakref.finalize(self, _unused.append, (library, linker)).atexit = False
+        self.address: int = library[ENTRY]
