@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 import primdispatch as pdx
 from primdispatch.gpu import strides
 from primdispatch.gpu.arrays import DeviceArray
-from primdispatch.gpu.rearrange import Blocks
+from primdispatch.gpu.rearrange import Blocks, Part
 
 X, W, B = normal(2, 16, 9, 11), normal(24, 16, 3, 3) / 12, normal(24)
 Y = oracle.conv(X, W, B)
@@ -31,7 +31,9 @@ def test_packing_on_the_device_equals_packing_on_the_host():
     queue, weights = require(OPENCL).queue(), normal(3, 6, 1, 5, 2, 2)
     view = DeviceArray(queue, queue.upload(weights), weights.shape, weights.dtype, weights.strides)
     order = (4, 3, 1, 2, 0, 5)
-    blocks = Blocks.of(view.transpose(order).shape, "f16", "gdhwIOoi", {"o": 4, "i": 4})
+    blocks = Blocks.of(
+        view.transpose(order).shape, "f16", [*"gdhw", Part("i", 4), "o", Part("i", 1, 4)]
+    )
     expected = np.empty(blocks.size, "f2")
     blocks.pack(weights.transpose(order), expected, 1)
     packed = DeviceArray.empty(queue, expected.shape, expected.dtype)

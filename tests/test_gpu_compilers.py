@@ -13,7 +13,7 @@ from engines import H100, ModelDevice, model  # noqa: F401
 from support import unavailable
 
 import primdispatch as pdx
-from primdispatch.gpu.rearrange import Blocks, Rearrange
+from primdispatch.gpu.rearrange import Blocks, Part, Rearrange
 
 
 class Loaded(Exception):
@@ -61,7 +61,7 @@ def test_nvrtc_compiles_each_kernel(program_of, algorithm, case):
 @pytest.mark.nvrtc
 def test_nvrtc_compiles_the_packing_kernel():
     shape = (2, 5, 6, 1, 3, 3)
-    blocks = Blocks.of(shape, "f16", "gdhwIOoi", {"o": 4, "i": 4})
+    blocks = Blocks.of(shape, "f16", [*"gdhw", Part("i", 4), "o", Part("i", 1, 4)])
     strides = np.empty(shape, "u1").strides
     kernel = Rearrange(shape, strides, "f32", blocks.digits, "f16", (False, True), 256)
     assert nvrtc.cubin(kernel.program("cuda").source).startswith(b"\x7fELF")

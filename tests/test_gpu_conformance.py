@@ -64,8 +64,12 @@ SUITES = [
     Suite(test_deconvolution, DECONV[:1], "out_may_overlap_the_source"),
     Suite(test_gradients, GRADIENT, "half_types"),
     Suite(test_gradients, GRADIENT[:1], "cells_that_no_window_reads"),
-    Suite(test_matmul, GEMM, "batches_broadcast_and_vectors_lose_their_axis*"),
-    Suite(test_matmul, GEMM[:1], "out_may_be_either_operand"),
+    # Not in tf32: the first has a lone sum that cancels, which leaves no relative bound.
+    Suite(
+        test_matmul,
+        GEMM[:1],
+        "batches_broadcast_and_vectors_lose_their_axis* out_may_be_either_operand",
+    ),
     Suite(
         test_matmul,
         MATMUL,
@@ -156,6 +160,11 @@ def borrowed_tests():
                 yield pytest.param(*values, marks=MARKS[where], id=label)
 
 
+def without_window(case):
+    ones = (1,) * len(case.size)
+    return case.but(stride=ones, dilation=ones, padding=((0, 0),) * len(ones))
+
+
 @pytest.fixture
 def entry(where, algorithm, model, monkeypatch):  # noqa: F811
     """Sends all calls to the engine, and gives the entry's name."""
@@ -188,4 +197,7 @@ def test_drawn_geometry_in_every_type(entry, where, of, algorithm):
     dtypes = ("float32", *HALVES, *BYTES * (algorithm != "tensor_core"))
     short = 3 if where == "opencl" else 15
     count = 40 if EVERYTHING or where == "cuda" else short
-    check_drawn(entry, problems(algorithm, dtypes, of), count, count)
+    cases = problems(algorithm, dtypes, of)
+    check_drawn(
+        entry, cases.map(without_window) if algorithm == "pointwise" else cases, count, count
+    )

@@ -60,14 +60,14 @@ def test_pointwise_names_each_thing_that_it_refuses(explain):
 
 
 def test_the_work_group_follows_the_output_depth_and_the_devices_limit(explain):
-    assert "work group 8x16" in summary(explain("mb8ic64ih56oc64kh1"))
-    assert "work group 2x64" in summary(explain("mb8ic64ih56oc16kh1"))
+    assert "work group 8x16" in summary(explain("mb64ic64ih56oc64kh1"))
+    assert "work group 2x64" in summary(explain("mb64ic64ih56oc16kh1"))
     small = attrs.evolve(H100, max_lanes=48)
-    assert "work group 8x4" in summary(explain("mb8ic64ih56oc64kh1", small))
+    assert "work group 8x4" in summary(explain("mb64ic64ih56oc64kh1", small))
 
 
 def test_pixels_for_each_work_item_follow_the_width_and_the_type(explain):
-    for text, dtype, pixels in [("mb64", "f16", 4), ("mb64", "f32", 2), ("mb1", "f16", 1)]:
+    for text, dtype, pixels in [("mb32", "f16", 4), ("mb32", "f32", 2), ("mb1", "f16", 1)]:
         report = explain(f"{text}ic16ih56oc16kh1", dtype=dtype, impl="pointwise")
         assert summary(report).startswith(f"{pixels} pixel")
 

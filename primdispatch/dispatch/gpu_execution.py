@@ -41,11 +41,12 @@ class _Form(NamedTuple):
     def stored(self, array: Any) -> Array:
         """A host array's values in this form, as contiguous memory."""
         values = array[_EVERYTHING] if isinstance(array, BlockedData) else array
-        values = converted(self.with_five_axes(values), self.dtype)
+        values = converted(_with_five_axes(values), self.dtype)
         return np.ascontiguousarray(np.broadcast_to(values, self.shape).transpose(self.order))
 
-    def with_five_axes(self, array: Any) -> Any:
-        return array if array.ndim == 5 else array.reshape(1, 1, 1, 1, array.size)
+
+def _with_five_axes(array: Any) -> Any:
+    return array if array.ndim == 5 else array.reshape(1, 1, 1, 1, array.size)
 
 
 class GpuExecution:
@@ -94,7 +95,7 @@ class GpuExecution:
             return bias
         late = (step.dtype for step in self.problem.steps if step.constant == "bias")
         dtype = NUMPY_DTYPES[next(late, self.problem.bias_dtype) or "f32"]
-        return self._kept(np.ascontiguousarray(converted(bias, dtype)))
+        return self._kept(np.ascontiguousarray(_with_five_axes(converted(bias, dtype))))
 
     def run_unpacked(
         self,
@@ -129,10 +130,10 @@ class GpuExecution:
         if self._constants.any:
             bias = on_host(bias) if self._adds_to_bias else bias
             bias, operands = self._constants.among(bias, operands, values)
-        on_device = [a for a in (src, dst, packed, bias, *operands) if type(a) is DeviceArray]
-        queues = [array.queue for array in on_device if array.queue is not None]
-        queue = queues[0] if queues else self._device.queue()
-        others = [other for other in queues if other.stream != queue.stream]
+        arrays = (src, dst, packed, bias, *operands)
+        callers = [array for array in arrays if type(array) is DeviceArray and array.queue]
+        queue = callers[0].queue if callers else self._device.queue()
+        others = [array.queue for array in callers if array.queue.stream != queue.stream]
         for other in others:
             queue.wait_for(other)
 
@@ -144,7 +145,9 @@ class GpuExecution:
             buffers["bias"] = self._fetch(queue, bias, self._bias)
         for (name, form), operand in zip(self._operands.items(), operands, strict=True):
             buffers[name] = self._fetch(queue, operand, form)
-        self._launch(queue, buffers, dst, on_device)
+        if type(dst) is DeviceArray:
+            callers.remove(dst)
+        self._launch(queue, buffers, dst, callers)
         for other in others:
             other.wait_for(queue)
 
@@ -171,13 +174,13 @@ class GpuExecution:
         return call
 
     def _launch(
-        self, queue: Queue, buffers: dict[str, Buffer], dst: Any, on_device: list[DeviceArray]
+        self, queue: Queue, buffers: dict[str, Buffer], dst: Any, inputs: list[DeviceArray]
     ) -> None:
         form = self._dst
         in_place = (
             type(dst) is DeviceArray
             and dst.is_like(form.dtype, form.strides)
-            and sum(map(dst.overlaps, on_device)) == 1
+            and not any(map(dst.overlaps, inputs))
         )
         if in_place:
             result = dst
@@ -202,7 +205,7 @@ class GpuExecution:
         if type(array) is not DeviceArray:
             return queue.upload(form.stored(array))
         if array.shape != form.shape:
-            array = form.with_five_axes(array).broadcast_to(form.shape)
+            array = _with_five_axes(array).broadcast_to(form.shape)
         if not array.is_like(form.dtype, form.strides):
             array = array.on(queue).copied(form.dtype, form.strides)
         return cast(Buffer, array.buffer)

@@ -3,7 +3,7 @@
 import ctypes
 import functools
 import sys
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from typing import Any
 
 from primdispatch.core.types import itemsize
@@ -93,7 +93,7 @@ class Function:
         maps = iter(getattr(metadata, "tensordesc_meta", None) or ())
         self._layouts = [p.tensor_map and next(maps) for p in program.parameters]
         self._spare = [0, 0] if metadata else []  # Triton's two scratch pointers
-        self._recent: dict[tuple[int, ...], tuple[Any, list[Any]]] = {}
+        self._recent: dict[Hashable, tuple[Any, ...]] = {}
         with context:
             self.module = _created("cuModuleLoadData", cubin)
             self._function = _created("cuModuleGetFunction", self.module, program.name.encode())
@@ -102,16 +102,17 @@ class Function:
             )
 
     def launch(self, stream: int, addresses: tuple[int, ...]) -> None:
+        with self._context:
+            key = (stream, addresses)
+            config, pointers, _alive = self._recent.get(key) or self._prepare(stream, addresses)
+            call("cuLaunchKernelEx", config, self._function, pointers, None)
+
+    def _prepare(self, stream: int, addresses: tuple[int, ...]) -> tuple[Any, ...]:
         program = self._program
         grid, block = (program.groups, 1, 1), (program.lanes, 1, 1)
         config = _Launch(
             grid, block, self._shared_bytes, stream, _EARLY_START, program.starts_early
         )
-        with self._context:
-            pointers, _alive = self._recent.get(addresses) or self._pack_arguments(addresses)
-            call("cuLaunchKernelEx", ctypes.byref(config), self._function, pointers, None)
-
-    def _pack_arguments(self, addresses: tuple[int, ...]) -> tuple[Any, list[Any]]:
         values: list[Any] = []
         for parameter, layout, address in zip(
             self._program.parameters, self._layouts, addresses, strict=True
@@ -123,11 +124,11 @@ class Function:
             else:
                 values.append(Handle(address))
         values += map(Handle, self._spare)
-        packed = (Handle * len(values))(*map(ctypes.addressof, values)), values
+        pointers = (Handle * len(values))(*map(ctypes.addressof, values))
         if len(self._recent) >= _RECENT_CALLS:
             self._recent.clear()
-        self._recent[addresses] = packed
-        return packed
+        prepared = self._recent[stream, addresses] = (ctypes.byref(config), pointers, values)
+        return prepared
 
 
 def _encode(parameter: Parameter, layout: Any, address: int) -> Any:

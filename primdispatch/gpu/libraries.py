@@ -1,5 +1,7 @@
 """Other libraries' CUDA arrays as `DeviceArray`s, and new ones for results. Nothing is copied."""
 
+import functools
+import math
 import sys
 from typing import Any
 
@@ -42,26 +44,15 @@ def imported(name: str, value: Any) -> DeviceArray:
             dtype, strides, buffer = value.dtype, value.strides, Buffer(value, value.data.ptr)
     except (TypeError, RuntimeError, BufferError) as error:
         raise InvalidArguments(f"{name} is not a dense array of real numbers: {error}") from error
-    if dtype.itemsize > 1 and (buffer.address | _any_bits(strides)) % dtype.itemsize:
+    if math.gcd(buffer.address, *strides) % dtype.itemsize:
         raise InvalidArguments(f"{name} is not aligned to its type, which a GPU cannot read")
     return DeviceArray(queue, buffer, tuple(value.shape), dtype, strides)
 
 
-def _any_bits(values: Shape) -> int:
-    bits = 0
-    for value in values:
-        bits |= value
-    return bits
-
-
-_numpy_dtypes: dict[Any, np.dtype[Any]] = {}
-
-
+@functools.cache
 def _numpy_dtype(of_torch: Any) -> np.dtype[Any]:
-    if of_torch not in _numpy_dtypes:
-        name = str(of_torch).removeprefix("torch.")
-        _numpy_dtypes[of_torch] = NUMPY_DTYPES["bf16"] if name == "bfloat16" else np.dtype(name)
-    return _numpy_dtypes[of_torch]
+    name = str(of_torch).removeprefix("torch.")
+    return NUMPY_DTYPES["bf16"] if name == "bfloat16" else np.dtype(name)
 
 
 def empty_like(src: DeviceArray, shape: Shape, dtype: np.dtype[Any], strides: Shape) -> DeviceArray:

@@ -1,6 +1,7 @@
 """Packed weights, and the one kernel that copies between layouts and packs on the device."""
 
 import math
+from collections.abc import Sequence
 from typing import NamedTuple, Self
 
 import attrs
@@ -25,9 +26,18 @@ class Digit(NamedTuple):
     stride: int  # in the target
 
 
+class Part(NamedTuple):
+    """An axis of the weights, or a digit of it."""
+
+    letter: str  # of goidhw
+    unit: int = 1
+    base: int | None = None  # by default, as many as cover the axis
+    aligned: int = 1  # its stride is rounded up to a multiple of this
+
+
 @attrs.frozen
 class Blocks:
-    """A packing that cuts some axes in two and stores the parts in any order, filled with zeros."""
+    """A packing that cuts axes into digits and stores those in any order. Gaps hold zeros."""
 
     shape: tuple[int, ...]
     dtype: str
@@ -35,26 +45,16 @@ class Blocks:
     size: int
 
     @classmethod
-    def of(
-        cls,
-        shape: tuple[int, ...],
-        dtype: str,
-        order: str,
-        blocks: dict[str, int],
-        align: dict[str, int] | None = None,
-    ) -> Self:
-        """`order` has the letters goidhw, the slowest first.
-
-        An axis in `blocks` comes twice: its capital counts the blocks. The stride of a letter in
-        `align` is rounded up to that multiple.
-        """
+    def of(cls, shape: tuple[int, ...], dtype: str, parts: Sequence[Part | str]) -> Self:
+        """`parts` has the slowest first. A letter stands for a whole axis."""
         digits, stride = [], 1
-        for letter in reversed(order):
-            axis = _WEIGHTS_AXES.index(letter.lower())
-            block = blocks.get(letter.lower(), shape[axis])
-            base, unit = (ceil_div(shape[axis], block), block) if letter.isupper() else (block, 1)
-            stride = round_up(stride, (align or {}).get(letter, 1))
-            digits.append(Digit(axis, base, unit, stride))
+        for part in (Part(p) if isinstance(p, str) else p for p in reversed(parts)):
+            axis = _WEIGHTS_AXES.index(part.letter)
+            base, stride = (
+                part.base or ceil_div(shape[axis], part.unit),
+                round_up(stride, part.aligned),
+            )
+            digits.append(Digit(axis, base, part.unit, stride))
             stride *= base
         return cls(shape, dtype, tuple(reversed(digits)), stride)
 

@@ -36,7 +36,7 @@ class Depthwise:
 
     @property
     def packing(self) -> Blocks:
-        return Blocks.of(self.layer.weights_shape, self.layer.weights_dtype, "idhwgo", {})
+        return Blocks.of(self.layer.weights_shape, self.layer.weights_dtype, "idhwgo")
 
     @property
     def held(self) -> tuple[int, int]:

@@ -14,30 +14,44 @@ from primdispatch.host.gpu import Gpu
 from primdispatch.impls.on_gpu.tiles import BLOCK, Tiles
 
 _LANES = 128
-_ACROSS = 8  # so that a warp's loads touch about as many lines of weights as of the source
+_ACROSS = 8  # work items whose 16-byte loads of weights make up one cache line
 _BUSY_LANES = 256  # on each unit, to hide the latency of memory
 _FEW_ROWS = 4
 
 
-def _tiles(layer: Layer, name: str, gpu: Gpu, most_pixels: int) -> Tiles:
+def _tiles(layer: Layer, name: str, gpu: Gpu) -> Tiles:
     """The largest tile that wastes little and still gives every unit enough work items."""
     width, blocks = layer.axes[2].positions, 2 - ceil_div(layer.oc, BLOCK) % 2
     choices = [
         Tiles(layer, name, pixels, blocks, 1, 1)
         for pixels in (4, 2, 1)
-        if pixels <= most_pixels and round_up(width, pixels) <= 1.15 * width
+        if round_up(width, pixels) <= 1.15 * width
     ]
-    enough = gpu.units * _BUSY_LANES
-    tiles = next((t for t in choices if t.rows * t.columns >= enough), choices[-1])
-    lanes = gpu.lanes(_LANES)
-    across = min(power_of_two(tiles.columns), _ACROSS, lanes)
-    if tiles.columns % across and tiles.columns <= min(2 * _ACROSS, lanes):
-        across = tiles.columns
-    return attrs.evolve(tiles, across=across, down=min(lanes // across, tiles.rows) or 1)
+    lanes, columns = gpu.lanes(_LANES), choices[0].columns
+    across = min(power_of_two(columns), _ACROSS, lanes)
+    if columns % across and columns <= min(2 * _ACROSS, lanes):
+        across = columns
+    # Wider values take more loads, and so more work items to wait for them.
+    enough = gpu.units * _BUSY_LANES * max(1, itemsize(layer.src_dtype) // 2)
+    most = _most_shares(choices[0], lanes // across, gpu)
+    tiles = next((t for t in choices if t.rows * columns * most >= enough), choices[-1])
+    shares = min(most, power_of_two(ceil_div(enough, tiles.rows * columns)))
+    down = min(lanes // (across * shares), tiles.rows)
+    return attrs.evolve(tiles, across=across, down=down, shares=shares)
+
+
+def _most_shares(tiles: Tiles, lanes: int, gpu: Gpu) -> int:
+    """A work item's share of a sum is at least 16 channels, and the parts meet in local memory."""
+    fits = 4 * tiles.pixels * tiles.run * gpu.lanes(2 * _LANES) <= gpu.shared_bytes
+    return (
+        power_of_two(min(lanes, tiles.layer.ic // 16) + 1) // 2
+        if fits and tiles.layer.ic > 16
+        else 1
+    )
 
 
 def _conf(p: Problem, gpu: Gpu, tiles: Tiles, *details: str) -> GpuConf:
-    run = BLOCK * tiles.blocks
+    run = tiles.run
     size = [tiles.across, tiles.down] + [tiles.shares] * (tiles.shares > 1)
     summary = (
         f"{tiles.pixels} pixel{'s' * (tiles.pixels > 1)} x {run} channels a work item",
@@ -46,8 +60,8 @@ def _conf(p: Problem, gpu: Gpu, tiles: Tiles, *details: str) -> GpuConf:
     )
     # Loads set the pace, so the rate follows the multiply-adds that each one feeds.
     reuse = tiles.pixels * run / (tiles.pixels + run)
-    filled = min(1, max(1, tiles.rows) * tiles.columns * tiles.shares / (gpu.units * _BUSY_LANES))
-    speed = reuse / 8 * p.oc / round_up(p.oc, BLOCK) * (4 if tiles.uses_dot else 1) * filled
+    filled = min(1, tiles.rows * tiles.columns * tiles.shares / (gpu.units * _BUSY_LANES))
+    speed = reuse / 6 * p.oc / round_up(p.oc, BLOCK) * (4 if tiles.uses_dot else 1) * filled
     return GpuConf(
         summary=", ".join(summary),
         executor=tiles,
@@ -60,7 +74,7 @@ def _conf(p: Problem, gpu: Gpu, tiles: Tiles, *details: str) -> GpuConf:
 
 def direct(p: Problem, gpu: Gpu) -> GpuConf:
     """Any convolution or deconvolution."""
-    tiles = _tiles(Layer.of(p).flattened(), "direct", gpu, most_pixels=4)
+    tiles = _tiles(Layer.of(p).flattened(), "direct", gpu)
     taps = "taps from a table" if tiles.uses_table else "taps in loops"
     details = [taps] * (p.taps > 1) + [f"{tiles.layer.phases} phases"] * (tiles.layer.phases > 1)
     return _conf(p, gpu, tiles, *details)
@@ -80,9 +94,7 @@ def pointwise(p: Problem, gpu: Gpu) -> GpuConf | Refusal:
     """1x1 convolution and matmul: the pixels are the rows of one matrix."""
     if reasons := tuple(_window_refusals(p)):
         return reasons
-    # With few channels, four pixels of f32 are too far apart for a warp's stores to merge.
-    most = 2 if itemsize(p.src.dtype) == 4 and p.ic < 32 else 4
-    return _conf(p, gpu, _tiles(Layer.of(p).flattened(), "pointwise", gpu, most))
+    return _conf(p, gpu, _tiles(Layer.of(p).flattened(), "pointwise", gpu))
 
 
 def gemv(p: Problem, gpu: Gpu) -> GpuConf | Refusal:
@@ -95,7 +107,7 @@ def gemv(p: Problem, gpu: Gpu) -> GpuConf | Refusal:
     if reasons:
         return tuple(reasons)
     tiles = Tiles(layer, "gemv", min(layer.axes[2].positions, _FEW_ROWS), 1, 1, 1)
-    lanes = gpu.lanes(min(2 * _LANES, gpu.shared_bytes // (4 * BLOCK * tiles.pixels)))
+    lanes = gpu.lanes(2 * _LANES)
     across = min(power_of_two(tiles.columns), BLOCK, lanes)
-    shares = min(lanes // across, power_of_two(ceil_div(p.ic, 4 * BLOCK)))
+    shares = _most_shares(tiles, lanes // across, gpu)
     return _conf(p, gpu, attrs.evolve(tiles, across=across, shares=shares))

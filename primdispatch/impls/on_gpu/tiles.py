@@ -14,12 +14,12 @@ import attrs
 
 from primdispatch.core.counting import ceil_div
 from primdispatch.core.problem import Layout
-from primdispatch.gpu.c_writer import ALIGNMENT, Buffer, CWriter
+from primdispatch.gpu.c_writer import ALIGNMENT, TYPES, Buffer, CWriter
 from primdispatch.gpu.epilogue import Epilogue
 from primdispatch.gpu.indices import ALWAYS, Flag, Index, dot, every
 from primdispatch.gpu.layer import Layer, Taps
 from primdispatch.gpu.program import Program
-from primdispatch.gpu.rearrange import Blocks
+from primdispatch.gpu.rearrange import Blocks, Part
 from primdispatch.gpu.sums import Source, Sums
 
 BLOCK = 4
@@ -29,7 +29,7 @@ TABLE_TAPS = 9
 class _Place(NamedTuple):
     """Of a work item."""
 
-    block: Index
+    run: Index
     group: Index
     phases: list[Index]
     image: Index
@@ -49,15 +49,31 @@ class Tiles:
     shares: int = 1  # and along the input channels
 
     @property
+    def run(self) -> int:
+        """A work item's output channels."""
+        return BLOCK * self.blocks
+
+    @property
+    def runs(self) -> int:
+        return ceil_div(self.layer.oc, self.run)
+
+    @property
+    def piece(self) -> int:
+        """The weights in one load."""
+        return ALIGNMENT // TYPES[self.layer.weights_dtype].size
+
+    @property
     def packing(self) -> Blocks:
-        layer = self.layer
-        blocks = {"o": BLOCK, "i": BLOCK}
-        return Blocks.of(layer.weights_shape, layer.weights_dtype, "gdhwIOoi", blocks)
+        """Neighbours' blocks are interleaved piece by piece, so that their loads coalesce."""
+        rows = self.piece // BLOCK
+        pieces = [Part("o", rows, self.run // rows), Part("o", self.run)]
+        piece = [Part("o", 1, rows), Part("i", 1, BLOCK)]
+        parts: list[Part | str] = [*"gdhw", Part("i", BLOCK), *pieces, *piece]
+        return Blocks.of(self.layer.weights_shape, self.layer.weights_dtype, parts)
 
     @property
     def columns(self) -> int:
-        layer = self.layer
-        return ceil_div(layer.oc, BLOCK * self.blocks) * layer.groups * layer.phases
+        return self.runs * self.layer.groups * self.layer.phases
 
     @property
     def rows(self) -> int:
@@ -87,7 +103,7 @@ class Tiles:
         # Padding reads as the zero point, and one more row sums zero point times weights.
         corrects = self.uses_dot and layer.has_zero_point
         terms = layer.taps * ceil_div(layer.ic, self.shares)
-        sums = Sums(k, layer, self.pixels + corrects, BLOCK * self.blocks, terms)
+        sums = Sums(k, layer, self.pixels + corrects, self.run, terms)
         reduction = _Reduction(self, k, source, weights, sums)
 
         image, *space, channel = layer.src_strides
@@ -106,7 +122,7 @@ class Tiles:
                 cells, flags = zip(*row, cell, strict=True)
                 at = k.let("pixel", first + dot(cells, space))
                 pixels.append((at, k.flag("inside", every(flags))))
-            block = (matrix * layer.taps + tap) * per_tap + place.block * BLOCK**2
+            block = (matrix * layer.taps + tap) * per_tap + place.run * self.piece
             reduction.over_channels(pixels, k.let("block", block), place.share)
         sums.close()
         if corrects:
@@ -129,14 +145,14 @@ class Tiles:
 
         # Spare work items repeat the last one's work: all must reach the barrier.
         depth, height, width = layer.axes
-        sizes = {"run": ceil_div(layer.oc, BLOCK * self.blocks), "channel_group": layer.groups}
+        sizes = {"run": self.runs, "channel_group": layer.groups}
         sizes |= {"phase_x": width.phases, "phase_y": height.phases, "phase_z": depth.phases}
         run, group, *phases = k.split(k.let("column", column.at_most(self.columns - 1)), sizes)
         sizes = {"strip": ceil_div(width.positions, self.pixels), "y": height.positions}
         sizes |= {"z": depth.positions, "image": layer.images}
         strip, y, z, image = k.split(k.let("row", row.at_most(self.rows - 1)), sizes)
         positions = [z, y, k.let("x", strip * self.pixels)]
-        return _Place(run * self.blocks, group, phases[::-1], image, positions, share, exists)
+        return _Place(run, group, phases[::-1], image, positions, share, exists)
 
     @contextlib.contextmanager
     def _each_tap(self, k: CWriter, phases: list[Index]) -> Iterator[tuple[Index, list[Index]]]:
@@ -161,12 +177,12 @@ class Tiles:
             yield tap, offsets
 
     def _store(self, k: CWriter, place: _Place, sums: Sums) -> None:
-        layer, run = self.layer, BLOCK * self.blocks
+        layer, run = self.layer, self.run
         exists = place.exists
         if self.shares > 1:
             self._add_shares(k, place, sums)
             exists &= place.share < 1
-        own = k.let("own_channel", place.block * BLOCK)
+        own = k.let("own_channel", place.run * run)
         unit = math.gcd(layer.oc, run)
         flags = [k.flag("has", own + first < layer.oc) for first in range(0, run, unit)]
         channel = k.let("channel", place.group * layer.oc + own)
@@ -201,7 +217,7 @@ class _Reduction:
     def __init__(self, tiles: Tiles, k: CWriter, source: Source, weights: Buffer, sums: Sums):
         self._tiles, self._k, self._source = tiles, k, source
         self._weights, self._sums = weights, sums
-        self.slice_stride = ceil_div(tiles.layer.oc, BLOCK) * BLOCK**2
+        self.slice_stride = tiles.runs * tiles.run * BLOCK
 
     def over_channels(
         self, pixels: Sequence[tuple[Index, Flag]], block: Index, share: Index
@@ -225,8 +241,8 @@ class _Reduction:
                 add_slice(k.constant(whole), left)
 
     def _add_values(self, pixels: Sequence[tuple[Index, Flag]], block: Index, count: int) -> None:
-        columns = BLOCK * self._tiles.blocks
-        weights = self._k.load(self._weights, block, [ALWAYS] * (columns * BLOCK))
+        whole = [ALWAYS] * self._tiles.piece
+        weights = [w for at in self._pieces(block) for w in self._k.load(self._weights, at, whole)]
         for (at, inside), totals in zip(pixels, self._sums.rows, strict=True):
             values = self._source.load(at, count, inside, self._tiles.layer.src_strides[-1])
             for column, total in enumerate(totals):
@@ -238,9 +254,13 @@ class _Reduction:
         rows = [k.load_words(source.buffer, at, count, inside, zeros) for at, inside in pixels]
         rows.append([zeros] * (count // BLOCK))
         function = f"dot_{layer.src_dtype}{layer.weights_dtype}"
-        for part, index in itertools.product(range(count // BLOCK), range(self._tiles.blocks)):
-            at = block + (part * self.slice_stride + index * BLOCK**2)
-            words = k.load_words(self._weights, at, BLOCK**2, ALWAYS)
+        for part in range(count // BLOCK):
+            pieces = self._pieces(block + part * self.slice_stride)
+            words = [w for at in pieces for w in k.load_words(self._weights, at, ALIGNMENT, ALWAYS)]
             for row, totals in zip(rows, self._sums.rows, strict=False):
-                for total, word in zip(totals[index * BLOCK :], words, strict=False):
+                for total, word in zip(totals, words, strict=True):
                     self._sums.add(total, [(row[part], word)], function)
+
+    def _pieces(self, first: Index) -> list[Index]:
+        piece, runs = self._tiles.piece, self._tiles.runs
+        return [first + offset * runs for offset in range(0, self._tiles.run * BLOCK, piece)]

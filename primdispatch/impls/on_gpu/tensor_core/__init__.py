@@ -151,7 +151,7 @@ def _speed(p: Problem, gemm: ImplicitGemm, gpu: Gpu) -> float:
     area = gemm.rows * gemm.columns
     length = gemm.length / math.prod(axis.phases for axis in gemm.axes)
     useful = max(p.flops, 1) / (2 * area * length * max(gemm.tiles, gpu.units))
-    peak = (20 if gemm.box else 10) / itemsize(p.src.dtype)
+    peak = (22 if gemm.box else 6) / itemsize(p.src.dtype)
     return peak * useful * min(1, math.sqrt(area) / 128)
 
 

@@ -7,7 +7,7 @@ import attrs
 
 from primdispatch.core.counting import ceil_div, round_up
 from primdispatch.gpu.layer import Axis, Layer
-from primdispatch.gpu.rearrange import Blocks
+from primdispatch.gpu.rearrange import Blocks, Part
 
 
 def stacked_phases(axis: Axis) -> int:
@@ -69,10 +69,12 @@ class ImplicitGemm:
 
     @property
     def packing(self) -> Blocks:
-        blocks = dict(zip("dhw", self.stacks, strict=True))
-        align = {"o": self.depth, "W": 1 if self.merges_taps else self.depth}
-        layer = self.layer
-        return Blocks.of(layer.weights_shape, layer.weights_dtype, "gdhwoDHWi", blocks, align)
+        stacks = dict(zip("dhw", self.stacks, strict=True))
+        columns = [*(Part(a, 1, n) for a, n in stacks.items()), Part("o", aligned=self.depth)]
+        *outer, inner = (Part(a, n) for a, n in stacks.items())
+        inner = inner._replace(aligned=1 if self.merges_taps else self.depth)
+        parts: list[Part | str] = ["g", *columns, *outer, inner, "i"]
+        return Blocks.of(self.layer.weights_shape, self.layer.weights_dtype, parts)
 
     @property
     def extent(self) -> tuple[int, ...]:
