@@ -272,6 +272,11 @@ def test_bytes_are_judged_on_a_result_that_is_not_saturated(run_json, monkeypatc
     assert np.mean((result > -128) & (result < 127) & (result != 0)) > 0.3
 
 
+def test_a_gradient_of_integer_weights_is_refused(capsys):
+    assert main(["check", LAYER, "--dir=BWD_W", "--dt=s8"]) == 2
+    assert "float" in capsys.readouterr().err
+
+
 def test_lists_of_values_run_as_a_cross_product(run_json):
     found = run_json("explain", LAYER, "--dt=f16,u8:s8:s32", "--mb=2,3")["problems"]
     assert [problem["normalised"]["dst"][:5] for problem in found] == [

@@ -102,6 +102,16 @@ def test_operands_without_a_batch():
     np.testing.assert_allclose(computed(y), expected, atol=1e-3)
 
 
+def test_padding_stands_for_the_zero_point():
+    x, w = whole_numbers(1, 2, 9, 8, dtype="uint8"), whole_numbers(3, 2, 3, 3, dtype="int8")
+    points = np.array([1, -2, 3])
+    y = pdx_dask.conv(
+        da.from_array(x, 4), w, padding=2, src_zero_point=200, weights_zero_point=points
+    )
+    expected = oracle.conv(x - 200.0, w - points.reshape(3, 1, 1, 1), padding=[(2, 2)] * 2)
+    np.testing.assert_array_equal(computed(y), expected.astype("int32"), strict=True)
+
+
 def test_an_empty_batch():
     y = pdx_dask.conv(da.ones((0, 1, 10), chunks=5), np.ones((3, 1, 2)))
     assert y.compute().shape == (0, 3, 9)
@@ -163,9 +173,11 @@ def test_a_volume_on_two_processes_to_zarr(tmp_path):
             scheduler_kwargs={"dashboard": False, "dashboard_address": "127.0.0.1:0"},
             local_directory=str(tmp_path),
         ) as cluster,
-        distributed.Client(cluster),
+        distributed.Client(cluster) as client,
     ):
         y.to_zarr(tmp_path / "result.zarr")
+        plan = pdx.plan_conv(x, w, padding_mode="reflect", threads=1, **window)
+        np.testing.assert_array_equal(client.submit(plan, x).result(), plan(x))
     result = zarr.open_array(tmp_path / "result.zarr")[...]
     np.testing.assert_allclose(result, oracle.conv(x, w, mode="reflect", **window), atol=1e-3)
     np.testing.assert_allclose(result, pdx.conv(x, w, padding_mode="reflect", **window), atol=1e-3)

@@ -11,7 +11,7 @@ from primdispatch.cli.requests import Options
 from primdispatch.desc import checks
 from primdispatch.desc.attr import Attr
 from primdispatch.desc.conv import ConvDesc, DeconvDesc
-from primdispatch.desc.dtypes import NUMPY_DTYPES, dtype_name
+from primdispatch.desc.dtypes import FLOATS, NUMPY_DTYPES, dtype_name
 from primdispatch.desc.matmul import MatmulDesc
 from primdispatch.desc.memory import MemoryDesc
 from primdispatch.desc.operation import Desc, data_of
@@ -46,6 +46,11 @@ def desc_of(sizes: str | Desc, options: Options) -> Desc:
     bias_type = "f64" if dst_type == "f64" else "f32"
     if options.get("bia-dt", "undef").lower() != "undef":
         has_bias, bias_type = direction != "bwd_d", dtype_name("--bia-dt", options["bia-dt"])
+    if prop_kind == "backward_weights" and not {weights_type, bias_type} <= {*FLOATS}:
+        raise InvalidArguments(
+            f"--dir={direction.upper()} needs float types for the weights and the bias, "
+            f"got {weights_type} and {bias_type}"
+        )
 
     def data(like: MemoryDesc, dtype: str, flag: str) -> MemoryDesc:
         keeps_batch = not batch or isinstance(desc, MatmulDesc)

@@ -128,8 +128,7 @@ class GradientOracle:
 
     def __init__(self, desc: ConvDesc | DeconvDesc, workload: Workload) -> None:
         self._workload = workload
-        bias = desc.bias.dtype if desc.bias else "f64"
-        self.tolerance = _accuracy(desc, bias if bias in FLOATS else "f64")
+        self.tolerance = _accuracy(desc, desc.bias.dtype if desc.bias else "f64")
         fine, coarse = (_whole(data, desc.rank) for data in (workload.src, workload.dst))
         groups = desc.groups
         self._shape = (groups, coarse.shape[-1] // groups, fine.shape[-1] // groups, *desc.kernel)
