@@ -26,10 +26,24 @@ SAMPLES = [
 ]
 TENSOR_CORE_SAMPLES = [
     Case(64, 128, (16, 16), (1, 1), dtype="float16", post_ops=_FUSED),
-    Case(32, 72, (14, 14), stride=(2, 2), batch=4, dtype="bfloat16", **_PADDED),
+    Case(48, 72, (14, 14), stride=(2, 2), batch=4, dtype="bfloat16", **_PADDED),
     Case(3, 1, (20, 20), (7, 7), mode="reflect", channels_last=False, **_PADDED),
+    # ptxas miscompiled this one's paired 16-bit index arithmetic.
+    Case(
+        17,
+        8,
+        (21, 16, 19),
+        (3, 2, 2),
+        batch=8,
+        stride=(1, 2, 1),
+        dilation=(2, 2, 1),
+        padding=((2, 2), (1, 1), (0, 0)),
+        dtype="float16",
+    ),
+    Case(64, 136, (48, 49), (1, 2), batch=8, mode="replicate", dtype="float16", **_PADDED),
+    Case(64, 136, (48, 49), (1, 2), batch=8, dtype="float16"),  # more tiles than multiprocessors
     Transposed(36, 4, (6, 10), stride=(3, 3), dtype="float16"),
-    Transposed(16, 16, (6, 10), stride=(2, 2), dtype="float16"),
+    Transposed(64, 16, (6, 10), stride=(2, 2), dtype="float16"),
 ]
 
 if __name__ == "__main__":

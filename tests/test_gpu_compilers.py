@@ -5,6 +5,7 @@ import shutil
 import subprocess
 import sys
 
+import attrs
 import gpu_samples
 import numpy as np
 import nvrtc
@@ -27,13 +28,13 @@ def program_of(model, monkeypatch):  # noqa: F811
     def load(device, program):
         raise Loaded(program)
 
-    def planned(case, **attr):
+    def planned(case, gpu, **attr):
+        model(gpu)
         with pytest.raises(Loaded) as loaded:
             case.check(engine="cuda", **attr)
         return loaded.value.args[0]
 
     monkeypatch.setattr(ModelDevice, "load", load)
-    model()
     return planned
 
 
@@ -51,11 +52,10 @@ def test_oclgrind_finds_no_bad_access_race_or_uninitialised_value():
 
 @pytest.mark.nvrtc
 @pytest.mark.parametrize(("algorithm", "case"), gpu_samples.SAMPLES)
-def test_nvrtc_compiles_each_kernel(program_of, algorithm, case):
-    source = program_of(case, impl=algorithm).source
-    assert nvrtc.cubin(source).startswith(b"\x7fELF")
-    if "__CUDA_ARCH__" in source:
-        assert nvrtc.cubin(source, capability=75).startswith(b"\x7fELF")
+@pytest.mark.parametrize("capability", [75, 90])
+def test_nvrtc_compiles_each_kernel(program_of, algorithm, case, capability):
+    source = program_of(case, attrs.evolve(H100, capability=capability), impl=algorithm).source
+    assert nvrtc.cubin(source, capability).startswith(b"\x7fELF")
 
 
 @pytest.mark.nvrtc
@@ -80,11 +80,14 @@ def test_offsets_past_two_to_the_31_are_64_bits_wide(model):  # noqa: F811
 
 
 @pytest.mark.parametrize("case", gpu_samples.TENSOR_CORE_SAMPLES)
-def test_triton_compiles_each_kernel(program_of, case):
+@pytest.mark.parametrize(("capability", "shared_bytes"), [(86, 101_376), (90, H100.shared_bytes)])
+def test_triton_compiles_each_kernel(program_of, case, capability, shared_bytes):
     pytest.importorskip("triton")
     from primdispatch.gpu.triton_compiler import compile_triton
 
-    cubin, metadata = compile_triton(program_of(case, impl="tensor_core", fpmath="tf32"), 90)
+    gpu = attrs.evolve(H100, capability=capability, shared_bytes=shared_bytes)
+    program = program_of(case, gpu, impl="tensor_core", fpmath="tf32")
+    cubin, metadata = compile_triton(program, capability)
     assert cubin.startswith(b"\x7fELF")
-    assert metadata.shared <= H100.shared_bytes
+    assert metadata.shared <= shared_bytes
     assert not metadata.global_scratch_size

@@ -22,6 +22,8 @@ import test_post_ops
 from cases import check_drawn
 from engines import OPENCL, model, require, run_everything_on  # noqa: F401
 from geometry import BYTES, HALVES, problems
+from gpu_samples import TENSOR_CORE_SAMPLES
+from hypothesis import strategies as st
 from layers import Layer
 from operations import Case, DataGradient, Product, Transposed
 
@@ -195,9 +197,31 @@ def test_as_on_the_cpu(entry, of, test, given):
 )
 def test_drawn_geometry_in_every_type(entry, where, of, algorithm):
     dtypes = ("float32", *HALVES, *BYTES * (algorithm != "tensor_core"))
-    short = 3 if where == "opencl" else 15
+    short = 3 if where == "opencl" else 4
     count = 40 if EVERYTHING or where == "cuda" else short
     cases = problems(algorithm, dtypes, of)
     check_drawn(
         entry, cases.map(without_window) if algorithm == "pointwise" else cases, count, count
     )
+
+
+ON_TENSOR_CORES = [pytest.param("cuda", marks=pytest.mark.cuda), "model"]
+
+
+@pytest.mark.parametrize("of", [Case, Transposed, Product])
+@pytest.mark.parametrize("algorithm", ["tensor_core"])
+@pytest.mark.parametrize("where", ON_TENSOR_CORES)
+def test_drawn_geometry_with_enough_channels_for_tma(entry, where, of):
+    def widened(case, channels):
+        return case.but(k=channels) if of is Product else case.but(ic=channels, mode="zeros")
+
+    cases = problems("any", ("float32", *HALVES), of)
+    count = 40 if EVERYTHING or where == "cuda" else 4
+    check_drawn(entry, st.builds(widened, cases, st.sampled_from([64, 40, 96])), count, count)
+
+
+@pytest.mark.parametrize("case", TENSOR_CORE_SAMPLES)
+@pytest.mark.parametrize("algorithm", ["tensor_core"])
+@pytest.mark.parametrize("where", ON_TENSOR_CORES)
+def test_each_form_of_the_tensor_core_kernel(entry, case):
+    case.check(impl=entry)

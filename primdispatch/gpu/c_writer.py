@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 
 import attrs
 
-from primdispatch.gpu.dialects import C_DIALECTS, SIGNATURES
+from primdispatch.gpu.dialects import C_DIALECTS, CUDA_WAIT, SIGNATURES
 from primdispatch.gpu.indices import Flag, Index
 from primdispatch.gpu.program import Parameter, Program
 from primdispatch.gpu.writer import Writer
@@ -58,19 +58,26 @@ class Buffer:
 class CWriter(Writer):
     """One kernel. `group` and `lane` number its work groups, and the work items in each."""
 
-    def __init__(self, engine: str, name: str, groups: int, lanes: int) -> None:
+    def __init__(
+        self, engine: str, name: str, groups: int, lanes: int, starts_early: bool = False
+    ) -> None:
         self.c = C_DIALECTS[engine]
         super().__init__(self.c)
         self._name, self._groups, self._lanes = name, groups, lanes
         self._parameters: dict[Parameter, str] = {}
         self._globals: list[str] = []
+        self._starts_early = starts_early
+        if starts_early:
+            self.line(CUDA_WAIT)
         self.group = self.counter("group", self.c.group, groups)
         self.lane = self.counter("lane", self.c.lane, lanes)
 
     def buffer(self, name: str, dtype: str, *, written: bool = False) -> Buffer:
         """Adds a parameter. No buffer may overlap one that is written."""
         pointer = self.c.pointer.format("const " * (not written) + TYPES[dtype].name)
-        self._parameters[Parameter(name, dtype)] = f"{pointer} {self.c.restrict} {name}"
+        # The compiler may move a load through a restricted pointer to before the wait.
+        pointer += "" if self._starts_early else f" {self.c.restrict}"
+        self._parameters[Parameter(name, dtype)] = f"{pointer} {name}"
         return Buffer(self.name(name), TYPES[dtype])
 
     def table(self, hint: str, values: Sequence[int]) -> Callable[[Index], Index]:
@@ -143,6 +150,7 @@ class CWriter(Writer):
             parameters=tuple(self._parameters),
             groups=self._groups,
             lanes=self._lanes,
+            starts_early=self._starts_early,
         )
 
     def _cell(self, buffer: Buffer, at: Index, kind: str) -> str:

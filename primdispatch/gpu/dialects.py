@@ -188,6 +188,8 @@ CUDA = CDialect(
         },
     },
 )
+# Waits for the stream's previous kernel, and lets the next one get ready meanwhile.
+CUDA_WAIT = 'asm volatile("griddepcontrol.wait; griddepcontrol.launch_dependents;" ::: "memory");'
 NVRTC_OPTIONS = ("--fmad=false",)  # requantisation rounds after each step
 
 TRITON = Dialect(

@@ -13,6 +13,11 @@ class Gpu:
     capability: int = 0  # CUDA's, as 90 for 9.0
     has_triton: bool = False
 
+    @property
+    def overlaps_launches(self) -> bool:
+        """Whether a kernel may start, and then wait, while the one before it finishes."""
+        return self.capability >= 90
+
     def lanes(self, wanted: int) -> int:
         """The largest power of two that is allowed, up to `wanted`."""
         return 1 << (min(wanted, self.max_lanes).bit_length() - 1)

@@ -1,7 +1,7 @@
 """One input channel per group. Memory sets the pace, so the kernel moves as little as it can.
 
-A work item takes a vector of channels and a small box of outputs. It reads each source cell of
-the box once, row by row, and stores each row of outputs as soon as it is complete.
+A work item takes a vector of channels and a small box of outputs. With up to 9 taps it holds
+all the weights in registers, and reads each source cell of the box once.
 """
 
 import itertools
@@ -33,6 +33,7 @@ class Depthwise:
     vector: int  # channels
     box: tuple[int, int]  # rows and columns of outputs
     lanes: int
+    starts_early: bool
 
     @property
     def packing(self) -> Blocks:
@@ -61,7 +62,8 @@ class Depthwise:
         return math.prod(self._counts().values())
 
     def program(self, engine: str) -> Program:
-        k = CWriter(engine, "depthwise", ceil_div(self.items, self.lanes), self.lanes)
+        groups = ceil_div(self.items, self.lanes)
+        k = CWriter(engine, "depthwise", groups, self.lanes, self.starts_early)
         item, counts = k.let("item", k.group * self.lanes + k.lane), self._counts()
         with k.when(item < self.items):
             digits = k.split(item.within(0, self.items - 1), counts)
@@ -94,20 +96,17 @@ class _WorkItem:
 
     def write(self) -> None:
         k, (depth, height, width), held = self._k, self._layer.axes, self._kernel.held
-        has_loops = math.prod(held) < self._layer.taps
         with (
             k.loop("tap_z", depth.taps) as z,
             k.loop("tap_y", height.taps // held[0]) as y,
             k.loop("tap_x", width.taps // held[1]) as x,
         ):
-            self._add_taps((z, y, x), stores=not has_loops)
+            self._add_taps((z, y, x))
             self._sums.count(math.prod(held))
-        if has_loops:
-            self._sums.close()
-            for row in range(self._kernel.box[0]):
-                self._store(row)
+        self._sums.close()
+        self._store()
 
-    def _add_taps(self, first_tap: Sequence[Index], stores: bool) -> None:
+    def _add_taps(self, first_tap: Sequence[Index]) -> None:
         kernel, k, layer = self._kernel, self._k, self._layer
         depth, height, width = layer.axes
         tap = dot(first_tap, (height.taps * width.taps, width.taps, 1))
@@ -141,9 +140,6 @@ class _WorkItem:
                     totals = self._sums.rows[row * kernel.box[1] + column]
                     for total, *pair in zip(totals, values, weights[tap_y, tap_x], strict=True):
                         self._sums.add(total, [pair])
-            for row, tap_y in row_readers:
-                if stores and tap_y == height.taps - 1:
-                    self._store(row)
 
     def _load(self, at: Index, inside: Flag) -> list[str]:
         """With several filters for a channel, a vector is some of one channel's filters."""
@@ -152,9 +148,9 @@ class _WorkItem:
             return self._source.load(at, 1, inside, step) * vector
         return self._source.load(at, vector, inside, step)
 
-    def _store(self, row: int) -> None:
-        layer, (z, y, x), columns = self._layer, self._corner, self._kernel.box[1]
-        for column in range(columns):
+    def _store(self) -> None:
+        layer, (z, y, x), (rows, columns) = self._layer, self._corner, self._kernel.box
+        for row, column in itertools.product(range(rows), range(columns)):
             exists = (y + row < layer.axes[1].outputs) & (x + column < layer.axes[2].outputs)
             at = dot((self._image, z, y + row, x + column), layer.dst_strides[:4])
             self._epilogue.store(self._sums.rows[row * columns + column], at, exists)
@@ -172,7 +168,7 @@ def _choose(layer: Layer, gpu: Gpu) -> Depthwise:
     if layer.taps > _TAPS_IN_REGISTERS or height.outputs == 1:
         rows, columns = 1, 7 if width.stride == 1 else 4
     box = even_block(height.outputs, rows), even_block(width.outputs, columns)
-    return Depthwise(layer, vector, box, gpu.lanes(128))
+    return Depthwise(layer, vector, box, gpu.lanes(128), gpu.overlaps_launches)
 
 
 def init_conf(p: Problem, gpu: Gpu) -> GpuConf | Refusal:

@@ -51,6 +51,7 @@ def _can_copy_in(gemm: ImplicitGemm, gpu: Gpu) -> bool:
     return (
         gpu.capability == _HOPPER
         and layer.ic * itemsize(layer.src_dtype) % _COPY_ALIGNMENT == 0
+        and layer.ic * itemsize(layer.src_dtype) > _LINE // 2  # gathering short rows is faster
         and (layer.groups == 1 or layer.ic % gemm.depth == 0)  # or it would read the next group
         and all(a.mode == "zeros" and a.advance <= _LONGEST_BOX_STEP for a in gemm.axes)
         and reach < 2**30
@@ -143,7 +144,7 @@ def _choose(layer: Layer, gpu: Gpu) -> ImplicitGemm:
     copied = [found for t in tiles if (found := _copied(layer, gpu, *t)) and found.stages > 2]
     if copied:
         gemm = next((found for found in copied if 3 * found.tiles >= 2 * gpu.units), copied[-1])
-    return attrs.evolve(gemm, starts_early=gpu.capability >= _HOPPER)
+    return attrs.evolve(gemm, starts_early=gpu.overlaps_launches)
 
 
 def _speed(p: Problem, gemm: ImplicitGemm, gpu: Gpu) -> float:
@@ -151,7 +152,8 @@ def _speed(p: Problem, gemm: ImplicitGemm, gpu: Gpu) -> float:
     area = gemm.rows * gemm.columns
     length = gemm.length / math.prod(axis.phases for axis in gemm.axes)
     useful = max(p.flops, 1) / (2 * area * length * max(gemm.tiles, gpu.units))
-    peak = (22 if gemm.box else 6) / itemsize(p.src.dtype)
+    size = itemsize(p.src.dtype)
+    peak = (22 if gemm.box else 6 if p.ic * size % _COPY_ALIGNMENT else 10) / size
     return peak * useful * min(1, math.sqrt(area) / 128)
 
 
