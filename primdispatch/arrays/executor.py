@@ -27,6 +27,7 @@ _BAND_BYTES = 4 << 20
 _HANDOVER_CALLS = 40  # waking threads and passing the GIL around costs as much as this
 _WEIGHTS_AXES = "goidhw"
 _FLUSH_CHUNK = 1 << 16
+_PACK_CHUNK = 1 << 22  # Python sees Ctrl-C between two of them
 
 
 def flush_subnormals(packed: Array, dtype: str) -> None:
@@ -51,7 +52,11 @@ class Permuted:
 
     def pack(self, weights: Array, packed: Array, threads: int) -> None:
         moved = self._moved(weights)
-        packed.reshape(moved.shape)[...] = moved
+        target, axis = packed.reshape(moved.shape), moved.shape.index(max(moved.shape))
+        step = max(1, _PACK_CHUNK * moved.shape[axis] // max(1, moved.size))
+        for start in range(0, moved.shape[axis], step):
+            piece = (slice(None),) * axis + (slice(start, start + step),)
+            target[piece] = moved[piece]
         flush_subnormals(packed, self.dtype)
 
     def in_place(self, weights: Array) -> Array | None:

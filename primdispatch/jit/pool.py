@@ -3,6 +3,7 @@
 import ctypes
 import os
 import struct
+import time
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -17,8 +18,9 @@ from primdispatch.jit import pool_code as code
 from primdispatch.jit.cache import Spec, kernel_for
 from primdispatch.jit.openmp import caller
 
-# Python sees Ctrl-C only between launches, so each takes about a tenth of a second at most.
+# Python sees Ctrl-C only between launches. A longer job is cut into slices, by the clock.
 _FLOPS_PER_LAUNCH_AND_THREAD = 4e9
+_SLICE_SECONDS = 0.1
 _MAX_TASKS_PER_LAUNCH = (1 << code.TASK_BITS) - 1
 _NO_SCRATCH = np.empty(0, np.uint8)
 _THREE_WORDS = struct.Struct("3Q").pack
@@ -125,10 +127,9 @@ class Job:
         step = min(max(1, fitting // threads) * threads, _MAX_TASKS_PER_LAUNCH)
         code_words = (_pool.address, self._kernel.address)
         rest = (threads, round_up(task_bytes, CACHE_LINE) // 4, reversible, address(self._named))
-        self._heads = [
-            _words(*code_words, first, min(step, tasks - first), *rest)
-            for first in range(0, tasks, step)
-        ]
+        self._head: Callable[[int, int], bytes] = lambda *run: _words(*code_words, *run, *rest)
+        self._tasks, self._step = tasks, step
+        self._whole = self._head(0, tasks) if 0 < tasks <= step else None
         if _pool.threads < threads and not caller.runtime:
             _pool.grow(threads)
 
@@ -161,8 +162,15 @@ class Job:
             if _pool.threads < self._threads:
                 _pool.grow(self._threads)
             launch = _pool.launch
-        for head in self._heads:
-            launch(head + arrays)
+        if self._whole:
+            launch(self._whole + arrays)
+            return
+        first, each = 0, self._step / self._threads / 8  # it may run far below the peak
+        while left := min(self._tasks - first, _MAX_TASKS_PER_LAUNCH):
+            each, started = max(1, int(each)), time.perf_counter()
+            launch(self._head(first, count := min(each * self._threads, left)) + arrays)
+            first += count
+            each *= _SLICE_SECONDS / max(time.perf_counter() - started, _SLICE_SECONDS / 8)
 
 
 def _words(*values: int) -> bytes:

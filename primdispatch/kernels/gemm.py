@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterator
 import attrs
 
 from primdispatch.core.cost import Work
-from primdispatch.core.counting import LINE_FLOATS, ceil_div, round_up, useful_threads
+from primdispatch.core.counting import LINE_FLOATS, ceil_div, even_block, round_up, useful_threads
 from primdispatch.core.implementation import Conf, Target
 from primdispatch.core.problem import Extent, Problem
 from primdispatch.core.types import itemsize
@@ -31,6 +31,7 @@ from primdispatch.kernels.source import Reader, Source
 _SHORT_DEPTH = 128  # up to here, writing the result takes about as long as computing it
 _STREAMED_TILES = 20
 _TASK_PRODUCTS = 1 << 19  # beside these, finding a task's place costs little
+_MOST_TASK_PRODUCTS = 1 << 31  # Ctrl-C waits for a whole task
 
 
 @attrs.frozen
@@ -121,6 +122,8 @@ def _cut(
     pixel_blocks, block = ceil_div(tiles, block_tiles), block_tiles * rows
     wanted = 4 * threads if threads > 1 and (weights_outermost or pixel_blocks < threads) else 1
     block_panels = max(1, panels.count // ceil_div(wanted, pixel_blocks * groups))
+    longest = _MOST_TASK_PRODUCTS // max(1, block * panels.width * panels.depth)
+    block_panels = min(block_panels, even_block(panels.count, max(1, longest)))
     panel_blocks = ceil_div(panels.count, block_panels)
     columns = groups * panel_blocks
     columns_outermost = weights_outermost or (p.kind == "matmul" and groups > 1)

@@ -58,7 +58,8 @@ def _job(
         **{f"size_{axis}": size for axis, size in zip("dhw", shape[3:], strict=True)},
     }
     tasks, task_bytes = groups * panels, 4 * spec.isa.lanes * depth * product.is_integer
-    job = Job(spec, values, tasks=tasks, threads=threads, task_bytes=task_bytes)
+    flops = 100 * math.prod(shape)  # take as long as filling fresh memory does
+    job = Job(spec, values, tasks=tasks, threads=threads, task_bytes=task_bytes, flops=flops)
     return job.bound(job_scratch_bytes(task_bytes, tasks, threads))
 
 
