@@ -33,6 +33,12 @@ Part = tuple[Phases, Phases, Phases]
 @functools.lru_cache(maxsize=256)
 def axis_phases(kernel: int, stride: int, dilation: int) -> tuple[Phases, ...]:
     """All the phases of an axis, in order, in runs that are as long as possible."""
+    if dilation == 1:
+        taps, longer = divmod(kernel, stride)
+        return (
+            *[Phases(0, longer, taps + 1)] * bool(longer),
+            Phases(longer, stride - longer, taps),
+        )
     period = stride // math.gcd(stride, dilation)  # taps this far apart reach the same phase
     reached = sorted((tap * dilation % stride, tap) for tap in range(min(kernel, period)))
     runs: list[Phases] = []
@@ -40,16 +46,19 @@ def axis_phases(kernel: int, stride: int, dilation: int) -> tuple[Phases, ...]:
     for phase, tap in reached:
         if phase > following:
             runs.append(Phases(following, phase - following, 0))
-        own = Phases(phase, 1, ceil_div(kernel - tap, period), tap * dilation // stride)
-        if runs and (runs[-1].taps, runs[-1].lag) == (own.taps, own.lag):
-            own = attrs.evolve(runs[-1], count=runs.pop().count + 1)
-        runs.append(own)
+        runs.append(Phases(phase, 1, ceil_div(kernel - tap, period), tap * dilation // stride))
         following = phase + 1
     return (*runs, *[Phases(following, stride - following, 0)] * (following < stride))
 
 
 def stacked_axes(p: Problem) -> list[tuple[Phases, ...]]:
     return list(map(axis_phases, p.kernel, p.strides, p.dilation))
+
+
+def fewest_parts(p: Problem) -> int:
+    """A bound that needs no list of them, which could be huge."""
+    axes = zip(p.kernel, p.strides, p.dilation, strict=True)
+    return math.prod(min(k, s // math.gcd(s, d)) for k, s, d in axes if d > 1)
 
 
 def stacked_parts(p: Problem) -> list[Part]:

@@ -19,7 +19,7 @@ from primdispatch.arrays.windows import numpy_copy
 from primdispatch.core.cost import Work, total
 from primdispatch.core.counting import ceil_div
 from primdispatch.core.implementation import Algorithm, Call, Conf, Runner, Target
-from primdispatch.core.phases import convolution_of, single_parts, stacked_axes
+from primdispatch.core.phases import convolution_of, single_parts
 from primdispatch.core.problem import Extent, Problem, Triple
 from primdispatch.core.reason import Reason, Refusal, unsupported
 from primdispatch.core.types import itemsize
@@ -104,7 +104,8 @@ def _refusals(p: Problem) -> Iterator[Reason]:
     if (count := math.prod(p.strides)) > _MAX_PHASES:
         message = f"the stride has {count:,} phases, want at most {_MAX_PHASES}"
         yield unsupported("phases", count, _MAX_PHASES, message=message)
-    if not all(run.taps for axis in stacked_axes(p) for run in axis):
+    axes = zip(p.kernel, p.strides, p.dilation, strict=True)
+    if any(k < s or math.gcd(s, d) > 1 for k, s, d in axes):
         message = "the stride leaves outputs that no tap reaches"
         yield unsupported("gaps", p.spatial(p.strides), p.spatial(p.kernel), message=message)
 

@@ -19,6 +19,7 @@ from primdispatch.core.implementation import Runner as Runner
 from primdispatch.core.phases import (
     Part,
     convolution_of,
+    fewest_parts,
     single_parts,
     stacked_axes,
     stacked_parts,
@@ -95,8 +96,10 @@ def _conf(p: Problem, target: Target, isa: Isa, parts: list[Part]) -> Conf:
 
 def init_conf(p: Problem, target: Target) -> Conf | Refusal:
     assert target.isa
-    if (count := math.prod(map(len, stacked_axes(p)))) > _MAX_PARTS:
-        message = f"the dilated kernel needs {count:,} GEMMs, want at most {_MAX_PARTS}"
+    if (count := fewest_parts(p)) <= _MAX_PARTS:
+        count = math.prod(map(len, stacked_axes(p)))
+    if count > _MAX_PARTS:
+        message = f"the dilated kernel needs {count:,} GEMMs or more, want at most {_MAX_PARTS}"
         return (unsupported("phases", count, _MAX_PARTS, message=message),)
     confs = [_conf(p, target, target.isa, stacked_parts(p))]
     # Stacked phases compute a border of blocks that the padding trims; single ones do not.
