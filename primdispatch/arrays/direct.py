@@ -15,7 +15,11 @@ from primdispatch.core.types import F32
 from primdispatch.desc.dtypes import Array
 
 
-def direct_sums(p: Problem, src: Array, weights: Array, sums: Array) -> None:
+def less(values: Array, zero_point: float) -> Array:
+    return values - np.float32(zero_point) if zero_point else values
+
+
+def direct_sums(p: Problem, src: Array, weights: Array, sums: Array, zero_point: float = 0) -> None:
     """sums[n, o, g, oc] = sum over k and ic of src[n, i, g, ic] * w[g, oc, ic, k].
 
     i is o * s - pad + k * d; or, transposed, o is i * s - pad + k * d. Python loops over the taps
@@ -27,17 +31,18 @@ def direct_sums(p: Problem, src: Array, weights: Array, sums: Array) -> None:
     sums[...] = 0
     if loops_over_taps(p):
         for tap, cells, outputs in each_tap(p):
-            x = np.moveaxis(src[:, *cells], -2, 0).astype(sums.dtype, order="C")
+            x = np.moveaxis(less(src[:, *cells], zero_point), -2, 0).astype(sums.dtype, order="C")
             w = weights[tap].astype(sums.dtype)
             products = x.reshape(p.groups, -1, p.ic) @ w.swapaxes(1, 2)
             sums[:, *outputs] += np.moveaxis(products.reshape(*x.shape[:-1], p.oc), 0, -2)
         return
     exactly = functools.partial(np.einsum, dtype=np.float64, casting="unsafe")
     for at, taps, reached in each_position(p):
+        x = less(src[:, *(at if p.transposed else reached)], zero_point)
         if p.transposed:
-            sums[:, *reached] += exactly("ngi,dhwgoi->ndhwgo", src[:, *at], weights[*taps])
+            sums[:, *reached] += exactly("ngi,dhwgoi->ndhwgo", x, weights[*taps])
         else:
-            sums[:, *at] = exactly("ndhwgi,dhwgoi->ngo", src[:, *reached], weights[*taps])
+            sums[:, *at] = exactly("ndhwgi,dhwgoi->ngo", x, weights[*taps])
 
 
 def direct_gradient(p: Problem, src: Array, diff_dst: Array, totals: Array) -> None:

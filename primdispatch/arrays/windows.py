@@ -76,7 +76,11 @@ def gather(
     copy: Copy = numpy_copy,
 ) -> Iterator[Call]:
     """Fill `out` with `src[images, *windows]`, where the windows may reach past the edges."""
-    zeros, runs = _pieces(windows, src.shape[1:4], mode)
+    # A window that wraps around many times has too many runs to keep.
+    wraps = mode != "zeros" and any(
+        len(w) > 8 * n for w, n in zip(windows, src.shape[1:], strict=False)
+    )
+    zeros, runs = (_pieces.__wrapped__ if wraps else _pieces)(windows, src.shape[1:4], mode)
     for box in zeros:
         yield np.ndarray.fill, out[box], 0
     for depth, height, width in itertools.product(*runs):

@@ -62,6 +62,7 @@ class Conf:
     src_layout: Layout | None = Layout.CHANNELS_LAST
     dst_layout: Layout | None = Layout.CHANNELS_LAST
     takes_views: bool = False  # a band of a dense array will do, dense or not
+    any_dilation: bool = False  # a band may have a smaller one, so that its copy has no gaps
     band_bytes: int | None = None  # scratch and result of a band, at which it runs best
     parallel_bands: bool = False  # each thread takes bands of its own
     blas_threads: bool = False  # else BLAS is held to one

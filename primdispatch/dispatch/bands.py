@@ -19,6 +19,8 @@ from primdispatch.host.isa import Isa
 
 DEFAULT_MAX_SCRATCH = 60 << 20  # leaves room under 64 MiB for NumPy's own small buffers
 _STAGED_BAND_BYTES = 12 << 20  # copies of this size are still in the last cache when they are read
+_BAND_FLOPS_PER_THREAD = 2.5e10  # about a quarter of a second
+_FEWEST_PIXELS = 128  # with fewer rows, BLAS would spend its time on reading the weights
 
 
 class Limits(NamedTuple):
@@ -66,6 +68,19 @@ def fills_padding(p: Problem) -> bool:
     return p.padding_mode != "zeros" and p.is_padded
 
 
+def without_gaps(p: Problem, conf: Conf, extent: Extent) -> Problem:
+    """The problem on a copy that leaves out the cells between taps, which this box never reads."""
+    if not (conf.any_dilation and fills_padding(p)):
+        return p
+    axes = zip(p.dilation, extent[1:], p.strides, strict=True)
+    dilation = tuple(min(step, (count - 1) * stride + 1) for step, count, stride in axes)
+    return attrs.evolve(p, dilation=cast(Triple, dilation))
+
+
+def _window_cells(p: Problem, conf: Conf, extent: Extent) -> int:
+    return math.prod(without_gaps(p, conf, extent).window_extent(extent))
+
+
 def executor_bytes(p: Problem, conf: Conf, extent: Extent, threads: int) -> int:
     """For bands of this size and the smaller last ones, which may be cut into larger blocks."""
     sizes = ({size, n % size or size} for n, size in zip(p.extent, extent, strict=True))
@@ -79,14 +94,21 @@ def _results(p: Problem, staged: Staged) -> list[tuple[bool, int]]:
     return list(zip((staged.dst, *staged.operands), map(itemsize, dtypes), strict=True))
 
 
+def _most_pixels(p: Problem, conf: Conf) -> float:
+    """Of a band: Python sees Ctrl-C only between two BLAS calls."""
+    flops = _BAND_FLOPS_PER_THREAD * (conf.work.threads if conf.blas_threads else 1)
+    efficient = max(_FEWEST_PIXELS, math.prod(conf.band_multiple))
+    return max(efficient, p.pixels * flops / max(conf.work.flops, 1))
+
+
 def plan_bands(p: Problem, conf: Conf, staged: Staged, threads: int, budget: int) -> Bands:
     """The largest bands that suit. If even one pixel exceeds `budget`, so does the result."""
-    results = _results(p, staged)
+    results, most_pixels = _results(p, staged), _most_pixels(p, conf)
 
     def buffers(extent: Extent) -> tuple[Shape, ...]:
         # A band of a dense array need not be dense itself.
         partial = extent != p.extent and not conf.takes_views
-        source = math.prod(p.window_extent(extent)) * p.in_channels
+        source = _window_cells(p, conf, extent) * p.in_channels
         source *= staged.src or (partial and conf.src_layout is not None)
         result = math.prod(extent) * p.out_channels
         return (
@@ -102,6 +124,8 @@ def plan_bands(p: Problem, conf: Conf, staged: Staged, threads: int, budget: int
         return own + copies * carved_bytes(buffers(extent), 1)
 
     def touched(extent: Extent) -> int:
+        if math.prod(extent) > most_pixels:
+            return budget + 1
         return scratch(extent) + math.prod(extent) * p.out_channels * itemsize(p.dst.dtype)
 
     if not p.batch:
@@ -163,9 +187,9 @@ def box_at(whole: Extent, band: Extent, index: int) -> tuple[Extent, Extent]:
 
 def staging_work(p: Problem, staged: Staged, bands: Bands, isa: Isa | None, threads: int) -> Work:
     results = staged.dst + sum(staged.operands)
-    source = staged.src * bands.count * math.prod(p.window_extent(bands.extent)) * p.in_channels
+    source = staged.src * bands.count * bands.buffers[0][0]
     per_result = sum(size for flag, size in _results(p, staged) if flag)
-    copied = source * itemsize(p.src.dtype) + per_result * p.dst_elements
+    copied = source + per_result * p.dst_elements
     calls = bands.count * (8 + 6 * (staged.src + results)) if staged.any or bands.count > 1 else 0
     if isa:
         return Work(bytes=1.5 * copied, threads=threads, calls=calls)

@@ -4,9 +4,11 @@ Any other layout, stride and padding mode is copied in and out, one band at a ti
 """
 
 import functools
+import itertools
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
+import attrs
 import numpy as np
 
 from primdispatch.arrays import buffers, team
@@ -15,9 +17,16 @@ from primdispatch.arrays.blocked import BlockedData, Data
 from primdispatch.arrays.tape import Tape
 from primdispatch.arrays.windows import gather
 from primdispatch.core.implementation import Call, Conf, Runner
-from primdispatch.core.problem import Layout, Problem
+from primdispatch.core.problem import Layout, Problem, Triple
 from primdispatch.desc.dtypes import NUMPY_DTYPES, Array
-from primdispatch.dispatch.bands import Limits, Staged, box_at, executor_bytes, plan_bands
+from primdispatch.dispatch.bands import (
+    Limits,
+    Staged,
+    box_at,
+    executor_bytes,
+    plan_bands,
+    without_gaps,
+)
 from primdispatch.errors import InvalidArguments
 from primdispatch.host.isa import Isa
 from primdispatch.kernels.reorder import copy_for
@@ -30,6 +39,7 @@ _RUNNERS_KEPT = 16  # bands come in a few shapes: first, middle and last
 class _Band(NamedTuple):
     box: tuple[slice, ...]  # of the destination
     cells: tuple[range, ...]  # of the source; none for all of it, as it is
+    dilation: Triple  # in the copy of those cells
     src_shape: tuple[int, ...]
     dst_shape: tuple[int, ...]
     run: Runner
@@ -156,9 +166,13 @@ class Route:
         band = p
         if extent != p.extent or self._staged.src:
             cells, band = p.cut(start, extent)
+        if (close := without_gaps(p, self._conf, extent)).dilation != p.dilation:
+            size = close.window_extent(extent)[1:]
+            band = attrs.evolve(band, dilation=close.dilation, in_size=size)
         return _Band(
             tuple(slice(at, at + size) for at, size in zip(start, extent, strict=True)),
             cells,
+            band.dilation,
             (extent[0], *band.in_size, p.in_channels),
             (*extent, p.out_channels),
             self._build(band, self._threads),
@@ -187,7 +201,10 @@ class Route:
         if source is None:
             src_layout = self._conf.src_layout or p.src.layout
             source = buffers.as_data(for_src, band.src_shape, src_layout, p.src.dtype)
-            yield from gather(source, src, band.box[0], band.cells, p.padding_mode, self._copy)
+            for place, cells in self._pieces(band):
+                yield from gather(
+                    source[:, *place], src, band.box[0], cells, p.padding_mode, self._copy
+                )
         operands = list(operands)
         for (index, dtype), flagged, buffer in zip(
             self._full, self._staged.operands, for_operands, strict=True
@@ -210,6 +227,20 @@ class Route:
             yield dst.__setitem__, band.box, result
         else:
             yield self._copy(dst[band.box], result)
+
+    def _pieces(self, band: _Band) -> Iterator[tuple[tuple[slice, ...], tuple[range, ...]]]:
+        """Boxes of the copy, with their source cells: one, unless gaps are left out."""
+        axes = []
+        for cells, apart, close in zip(band.cells, self._p.dilation, band.dilation, strict=True):
+            starts, size = (cells[::apart], close) if close < apart else ([cells.start], len(cells))
+            axes.append(
+                [
+                    (slice(n * size, (n + 1) * size), range(at, at + size))
+                    for n, at in enumerate(starts)
+                ]
+            )
+        for piece in itertools.product(*axes):
+            yield tuple(place for place, _ in piece), tuple(cells for _, cells in piece)
 
     def _takes(self, view: Array, layout: Layout | None, dtype: str) -> bool:
         return self._conf.takes_views or is_dense(view, layout, dtype)

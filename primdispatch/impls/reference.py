@@ -7,7 +7,7 @@ import numpy as np
 
 from primdispatch.arrays import epilogue
 from primdispatch.arrays.blas import small_product_limit
-from primdispatch.arrays.direct import direct_gradient, direct_sums, loops_over_taps
+from primdispatch.arrays.direct import direct_gradient, direct_sums, less, loops_over_taps
 from primdispatch.arrays.executor import packing_work, permuted
 from primdispatch.core.cost import Work
 from primdispatch.core.implementation import Algorithm, Conf, Runner, Target
@@ -22,14 +22,13 @@ def _compute(
     if p.reads_only:
         direct_gradient(p, src, dst, weights)
         return
-    if p.has_src_zero_point:
-        src = src - operands[-1]
+    zero_point = operands[-1].item() if p.has_src_zero_point else 0
     sums = np.empty(dst.shape, np.float64)
     if p.kind == "matmul":
-        matrices = weights[..., 0, 0, 0]
+        src, matrices = less(src, zero_point), weights[..., 0, 0, 0]
         np.einsum("ndhwi,noi->ndhwo", src, matrices, out=sums, dtype=np.float64, casting="unsafe")
     else:
-        direct_sums(p, src, weights, sums)
+        direct_sums(p, src, weights, sums, zero_point)
     epilogue.finish(p, sums, bias, dst, *operands)
 
 
@@ -37,7 +36,8 @@ def _compute(
 class _Executor:
     def scratch_bytes(self, p: Problem, extent: Extent, threads: int) -> int:
         per_pixel = 8 * (p.in_channels + 2 * p.out_channels) + epilogue.temporary_bytes(p, 8)
-        shifted = p.has_src_zero_point * 4 * math.prod(p.window_extent(extent)) * p.in_channels
+        read = min(math.prod(p.window_extent(extent)), math.prod(extent) * p.taps)
+        shifted = p.has_src_zero_point * 4 * read * p.in_channels
         one_tap = p.out_channels * p.ic if p.taps <= math.prod(extent) and p.kind != "matmul" else 0
         return math.prod(extent) * per_pixel + shifted + 8 * one_tap
 
@@ -65,6 +65,7 @@ def init_conf(p: Problem, target: Target) -> Conf:
         src_layout=None,
         dst_layout=None,
         takes_views=True,
+        any_dilation=True,
         blas_threads=not small_product_limit(target.threads),
         band_bytes=16 << 20,
     )
