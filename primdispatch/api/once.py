@@ -18,7 +18,7 @@ from primdispatch.dispatch.constants import AS_PLANNED
 from primdispatch.host.cpu import core_budget
 from primdispatch.host.lru import ByteLru
 
-_CALL_BYTES = 256 << 10  # with the primitive and the kernel that it keeps alive
+_CALL_BYTES = 32 << 10  # beside the primitive that it keeps alive
 _IMMUTABLE = frozenset((type(None), bool, int, float, str, Eltwise, Sum, Binary))
 
 # Checking and describing the arguments takes longer than a small convolution.
@@ -80,7 +80,7 @@ def call_for(
         offsets = None if bias is None else Form.of(bias)
         described = tuple(map(Form.of, operands))
         call = Call(Request(Form.of(src), Form.of(weights), offsets, options, described))
-        recent_calls.put(key, call, _CALL_BYTES)
+        recent_calls.put(key, call, call.primitive.nbytes + _CALL_BYTES)
     return call
 
 

@@ -8,6 +8,7 @@ from typing import NamedTuple
 import attrs
 
 from primdispatch import impls
+from primdispatch.arrays.parts import Parts
 from primdispatch.core.normalise import normalise
 from primdispatch.core.problem import Problem, Usage
 from primdispatch.desc.attr import Attr
@@ -36,6 +37,15 @@ class Primitive:
     execution: Execution | GpuExecution
     announced: bool = False
 
+    @property
+    def nbytes(self) -> int:
+        """Roughly what it keeps alive. Each form of a deconvolution's parts has its own kernel."""
+        attr, packing = self.report.attr, self.execution.conf.packing
+        parts = packing.packings if isinstance(packing, Parts) else (packing,)
+        kernels = len(set(map(id, parts))) * (bool(self.execution.isa) or is_gpu(attr))
+        values = len(attr.weights_scale or ()) + len(attr.weights_zero_point or ())
+        return _REPORT_BYTES * (1 + len(parts) // 8) + _KERNEL_BYTES * kernels + 96 * values
+
 
 class Decision(NamedTuple):
     report: Report
@@ -53,8 +63,7 @@ def primitive_for(desc: Desc, attr: Attr, usage: Usage) -> Primitive:
     primitive = primitives.get(key)
     if primitive is None:
         primitive = _create(desc, attr, usage)
-        has_kernel = bool(primitive.execution.isa) or is_gpu(attr)
-        primitives.put(key, primitive, _REPORT_BYTES + _KERNEL_BYTES * has_kernel)
+        primitives.put(key, primitive, primitive.nbytes)
     if not primitive.announced and verbose.level():
         primitive.announced = True
         verbose.announce(primitive.report)
@@ -78,6 +87,7 @@ def dispatch(
     if timings.seconds:
         candidates = measure.in_place_of_estimates(candidates, timings.seconds, attr)
     elif not acl.applies(p, attr):
+        candidates = walk.refuse_one_off(candidates, p, attr)
         candidates = walk.refuse_slower(candidates, attrs.evolve(attr, heuristics="default"))
     verdicts = tuple(map(_verdict, candidates))
     conf = next((candidate.conf for candidate in candidates if not candidate.reasons), None)

@@ -26,6 +26,7 @@ from primdispatch.gpu.conf import GpuConf
 from primdispatch.host.cpu import core_budget, l2_bytes
 
 MARGIN = 1.05  # a later entry must be this much faster to displace an earlier one
+_ONE_OFF_SECONDS = 0.01  # a sixth of the time to compile a kernel
 
 
 @attrs.frozen
@@ -109,6 +110,21 @@ def _ask(entry: Entry, p: Problem, target: Target) -> Candidate:
         fix = f"pass max_scratch={least}"
         reasons.append(unsupported("scratch", least, budget, message=message, fix=fix))
     return Candidate(entry, tuple(reasons), (), conf, conf.seconds(p, entry.isa) + copies, reorders)
+
+
+def refuse_one_off(candidates: list[Candidate], p: Problem, attr: Attr) -> list[Candidate]:
+    """A matmul is compiled for K and N. Odd ones tend to be lengths, which differ in each call."""
+    if not (p.one_call and p.kind == "matmul" and any(n > 16 and n % 8 for n in (p.ic, p.oc))):
+        return candidates
+    plain = [c.seconds for c in candidates if c.seconds and not (c.entry.isa or c.reasons)]
+    if (took := min(plain, default=_ONE_OFF_SECONDS)) >= _ONE_OFF_SECONDS:
+        return candidates
+    message = f"K={p.ic} and N={p.oc} may not come again, and NumPy takes only {duration(took)}"
+    reason = heuristic("one_off", took, _ONE_OFF_SECONDS, message=message, fix="use plan_matmul")
+    return [
+        attrs.evolve(c, reasons=(reason,)) if c.entry.isa and not (c.reasons or attr.impl) else c
+        for c in candidates
+    ]
 
 
 def refuse_slower(candidates: list[Candidate], attr: Attr) -> list[Candidate]:
