@@ -129,6 +129,9 @@ class Execution:
             return array.copy(order="K") if np.may_share_memory(stored(array), target) else array
 
         src, operands, staged_operands = apart(src), list(operands), []
+        if np.may_share_memory(packed, target):
+            original, packed = packed, buffers.aligned_empty(packed.shape, packed.dtype)
+            packed[...] = original
         if self._constants.any:
             bias, operands = self._constants.among(bias, operands, values)
         if bias is not None:
