@@ -17,7 +17,7 @@ from primdispatch.core.problem import Extent, Problem
 from primdispatch.core.types import itemsize
 from primdispatch.host.isa import Isa
 from primdispatch.jit.builder import Builder, Var
-from primdispatch.jit.values import Int, Ptr
+from primdispatch.jit.values import Index, Int, Ptr
 from primdispatch.jit.vectors import IntVec
 from primdispatch.kernels.epilogue import DST, WEIGHTS, Epilogue
 from primdispatch.kernels.microkernel import MicroKernel, Stream, Sums, choose_rows, micro_kernel
@@ -29,13 +29,13 @@ from primdispatch.kernels.runner import GeneratedExecutor, Tasks
 from primdispatch.kernels.source import Reader, Source
 
 _SHORT_DEPTH = 128  # up to here, writing the result takes about as long as computing it
-_STREAMED_TILES = 20
+_STREAMED_TILES = 20  # of a block at least: long rows are cheaper to fetch again than weights
 _TASK_PRODUCTS = 1 << 19  # beside these, finding a task's place costs little
 _MOST_TASK_PRODUCTS = 1 << 31  # Ctrl-C waits for a whole task
 
 
 @attrs.frozen
-class _Kernel:
+class Gemm:
     source: Source
     rows: Rows
     results: Results
@@ -58,9 +58,9 @@ class _Kernel:
         reader, partial = Reader(k, self.source), k.scratch
         rows_of = self.rows.locate(k, reader, partial + most * panels.width, block)
         streams = list(self._result_streams(k, block))
-        packed = k.array(WEIGHTS) + (k.arg("weights_start") + group * panels.size)
         for column, columns in panels.each(k, first_panel, first_panel + k.arg("block_panels")):
-            weights, vectors = packed + column * panels.depth, ceil_div(columns, k.lanes)
+            vectors = ceil_div(columns, k.lanes)
+            weights = self.panel(k, group, column, vectors)
             finish = self.results.writer(k, self.epilogue, block, column, columns)
             if (offset := panels.product.offset(reader)) is not None:
                 column_sums = weights + (panels.depth - 1) * vectors * k.lanes
@@ -68,6 +68,10 @@ class _Kernel:
             self.micro.sweep(
                 k, vectors, weights, block.tiles, partial, rows_of, finish, streams, reader
             )
+
+    def panel(self, k: Builder, group: Int, column: Index, vectors: int) -> Ptr:
+        start = k.arg("weights_start") + group * self.panels.size
+        return k.array(WEIGHTS) + (start + column * self.panels.depth)
 
     def _result_streams(self, k: Builder, block: Block) -> Iterator[Stream]:
         panels, dst = self.panels, k.array(DST, self.epilogue.dtype)
@@ -108,9 +112,7 @@ def _cut(
     resident = 4 * panels.size <= 0.4 * l2_bytes
     worthwhile = max(16, _TASK_PRODUCTS // (rows * max(panels.size, 256))) if resident else 64
     fitting = l2_bytes // 2 // (pixel_bytes * rows)
-    if (
-        not resident and not source.pixel_floats
-    ):  # long rows are cheaper to fetch again than weights
+    if not resident and not source.pixel_floats:
         fitting = max(fitting, _STREAMED_TILES)
     pixel_blocks = ceil_div(tiles, max(1, min(worthwhile, fitting)))
     # Threads take runs of tasks, so they split the outer operand and each read all of the inner.
@@ -171,7 +173,7 @@ def gemm_conf(
     return Conf(
         summary=f"{summary}, {product.name}" if product.is_integer else summary,
         executor=GeneratedExecutor(
-            _Kernel(Source.of(p), source, results, panels, micro, epilogue), cut
+            Gemm(Source.of(p), source, results, panels, micro, epilogue), cut
         ),
         packing=packing,
         packing_work=packing.packing_work(target.threads),

@@ -16,15 +16,15 @@ from primdispatch.jit.builder import Builder, Var
 from primdispatch.jit.pool import Job, job_scratch_bytes
 from primdispatch.jit.storage import STORAGE
 from primdispatch.jit.values import Int, Ptr
-from primdispatch.jit.vectors import Vec
+from primdispatch.jit.vectors import IntVec, Vec
 from primdispatch.kernels.products import Product
 from primdispatch.kernels.reorder import load_transposed
 
 _TYPES = {dtype: name for dtype, name in NAMES.items() if name in STORAGE} | {np.dtype("i2"): "s16"}
 # Dense orders of (g, oc, ic, kd, kh, kw), with t for the taps. Any other is gathered.
 _ORDERS = {"goti": (0, 1, 3, 4, 5, 2), "gtio": (0, 3, 4, 5, 2, 1), "goit": (0, 1, 2, 3, 4, 5)}
-_READERS = {"goti": "transpose", "gtio": "copy", "goit": "transpose"}
-_ROWS_AHEAD = 12
+READERS = {"goti": "transpose", "gtio": "copy", "goit": "transpose"}
+_ROWS_AHEAD = 16
 
 
 def pack_panels(
@@ -35,96 +35,112 @@ def pack_panels(
     order = next(
         (name for name, axes in _ORDERS.items() if weights.transpose(axes).flags.c_contiguous), ""
     )
-    spec = _Pack(isa, product, _TYPES[weights.dtype], _READERS.get(order, "gather"))
+    spec = Pack(isa, product, _TYPES[weights.dtype], READERS.get(order, "gather"))
     steps = tuple(stride // weights.itemsize for stride in weights.strides)
     _job(spec, weights.shape, steps, order, width, run, threads)(weights, packed)
 
 
 @functools.lru_cache(maxsize=48)
 def _job(
-    spec: "_Pack", shape: Shape, steps: Shape, order: str, width: int, run: int, threads: int
+    spec: "Pack", shape: Shape, steps: Shape, order: str, width: int, run: int, threads: int
 ) -> Callable[[Array, Array], None]:
-    groups, oc, depth, product = shape[0], shape[1], math.prod(shape[2:]), spec.product
-    ic, panels = depth if order == "goti" else shape[2], ceil_div(oc, width)
-    values = {
-        "oc": oc,
-        "ic": ic,
-        "taps": depth // ic,
-        "width": width,
-        "panels": panels,
-        "run": run,
-        "rows": depth // run * ceil_div(run, product.terms) + product.is_offset,
-        **{f"step_{axis}": step for axis, step in zip("goidhw", steps, strict=True)},
-        **{f"size_{axis}": size for axis, size in zip("dhw", shape[3:], strict=True)},
-    }
-    tasks, task_bytes = groups * panels, 4 * spec.isa.lanes * depth * product.is_integer
+    values, task_bytes = spec.sizes(shape, order, width, run)
+    values |= {f"step_{axis}": step for axis, step in zip("goidhw", steps, strict=True)}
+    values |= {f"size_{axis}": size for axis, size in zip("dhw", shape[3:], strict=True)}
+    tasks = shape[0] * values["panels"]
     flops = 100 * math.prod(shape)  # take as long as filling fresh memory does
     job = Job(spec, values, tasks=tasks, threads=threads, task_bytes=task_bytes, flops=flops)
     return job.bound(job_scratch_bytes(task_bytes, tasks, threads))
 
 
+Put = Callable[[Int, Int, Vec], None]  # of (row, first channel in the panel, values)
+
+
+def _depth(k: Builder) -> Int:
+    return k.arg("ic") * k.arg("taps")
+
+
 @attrs.frozen
-class _Pack:
-    """One panel, a vector of channels at a time. One kernel serves every size."""
+class Pack:
+    """A task packs one panel. One kernel serves every size."""
 
     isa: Isa
     product: Product
     dtype: str
     reader: str
 
+    def sizes(self, shape: Shape, order: str, width: int, run: int) -> tuple[dict[str, int], int]:
+        """The named arguments for dense weights, and the bytes of scratch for a panel."""
+        depth, product = math.prod(shape[2:]), self.product
+        ic = depth if order == "goti" else shape[2]
+        values = {
+            "oc": shape[1],
+            "ic": ic,
+            "taps": depth // ic,
+            "width": width,
+            "panels": ceil_div(shape[1], width),
+            "run": run,
+            "rows": depth // run * ceil_div(run, product.terms) + product.is_offset,
+        }
+        return values, 2 * width * depth * product.is_integer
+
     def emit(self, k: Builder) -> None:
-        oc, depth = k.arg("oc"), k.arg("ic") * k.arg("taps")
-        padded_oc = (oc + (k.lanes - 1)) // k.lanes * k.lanes
+        padded_oc = (k.arg("oc") + (k.lanes - 1)) // k.lanes * k.lanes
         group, panel = divmod(k.index, k.arg("panels"))
         first = panel * k.arg("width")
-        width = (padded_oc - first).at_most(k.arg("width"))
         source = k.array(0, self.dtype) + group * k.arg("step_g")
         target = k.array(1) + (group * padded_oc + first) * k.arg("rows")
+        self.panel(k, source, first, (padded_oc - first).at_most(k.arg("width")), target, k.scratch)
 
-        with k.loop(width, step=k.lanes) as channel:
+    def panel(
+        self, k: Builder, source: Ptr, first: Int, width: Int, target: Ptr, scratch: Ptr
+    ) -> None:
+        """`width` channels from `first`, of the group whose weights start at `source`."""
+        shorts = scratch.typed("s16")  # integers wait here until they are joined into words
 
-            def put(row: Int, vector: Vec) -> None:
-                if self.product.is_integer:  # exact as f32, until they are joined into words
-                    k.store(k.scratch + row * k.lanes, vector)
-                else:
-                    is_tiny = abs(vector) < SMALLEST_WEIGHT["f32"]
-                    k.store(target + (row * width + channel), is_tiny.select(k.zero, vector))
-
-            read = {"copy": self._copy, "transpose": self._transpose, "gather": self._gather}[
-                self.reader
-            ]
-            read(k, source, first + channel, depth, put)
+        def put(row: Int, channel: Int, vector: Vec) -> None:
             if self.product.is_integer:
-                self._join(k, target + channel, width, depth)
+                k.store_raw(
+                    shorts + (row * width + channel), vector.to_integers().cast("trunc", "i16")
+                )
+            else:
+                is_tiny = abs(vector) < SMALLEST_WEIGHT["f32"]
+                k.store(target + (row * width + channel), is_tiny.select(k.zero, vector))
 
-    def _copy(
-        self, k: Builder, source: Ptr, channel: Int, depth: Int, put: Callable[[Int, Vec], None]
-    ) -> None:
+        readers = {"copy": self._copy, "transpose": self._transpose, "gather": self._gather}
+        readers[self.reader](k, source, first, width, put)
+        if self.product.is_integer:
+            with k.loop(width, step=k.lanes) as channel:
+                self._join(k, shorts + channel, target + channel, width)
+
+    def _copy(self, k: Builder, source: Ptr, first: Int, width: Int, put: Put) -> None:
         oc = k.arg("oc")
-        for lanes in k.some_lanes(source, oc - channel):
-            with k.loop(depth) as row:
-                at = source + (row * oc + channel)
-                k.prefetch(at + (oc * _ROWS_AHEAD + (k.lanes - 1)))
-                put(row, k.load(at, lanes))
+        with k.loop(_depth(k)) as row, k.loop(width, step=k.lanes) as channel:
+            at = source + (row * oc + first + channel)
+            k.prefetch(at + (oc * _ROWS_AHEAD + (k.lanes - 1)), level=2)
+            for whole in k.either(first + channel + k.lanes <= oc):
+                put(
+                    row, channel, k.load(at, None if whole else k.first_lanes(oc - first - channel))
+                )
 
-    def _transpose(
-        self, k: Builder, source: Ptr, channel: Int, depth: Int, put: Callable[[Int, Vec], None]
-    ) -> None:
-        ic, taps = k.arg("ic"), k.arg("taps")
-        tap, row = Var(k.integer(0)), Var(k.integer(0))
-        with k.loop(depth, step=k.lanes) as start:
-            corner = source + (channel * depth + start)
-            square = load_transposed(k, corner, depth, k.arg("oc") - channel, depth - start)
-            with k.loop((depth - start).at_most(k.lanes)) as index:
-                put(row.get(), k.load(square + index * k.lanes))
-                wraps = tap.get().equals(taps - 1)
-                row.set(row.get() + k.select(wraps, ic + 1 - depth, ic))
-                tap.set(k.select(wraps, k.integer(0), tap.get() + 1))
+    def _transpose(self, k: Builder, source: Ptr, first: Int, width: Int, put: Put) -> None:
+        ic, taps, depth = k.arg("ic"), k.arg("taps"), _depth(k)
+        with k.loop(width, step=k.lanes) as channel:
+            tap, row = Var(k.integer(0)), Var(k.integer(0))
+            with k.loop(depth, step=k.lanes) as start:
+                corner, rows = (
+                    source + ((first + channel) * depth + start),
+                    k.arg("oc") - first - channel,
+                )
+                square = load_transposed(k, corner, depth, rows, depth - start)
+                with k.loop((depth - start).at_most(k.lanes)) as index:
+                    put(row.get(), channel, k.load(square + index * k.lanes))
+                    wraps = tap.get().equals(taps - 1)
+                    row.set(row.get() + k.select(wraps, ic + 1 - depth, ic))
+                    tap.set(k.select(wraps, k.integer(0), tap.get() + 1))
 
-    def _gather(
-        self, k: Builder, source: Ptr, channel: Int, depth: Int, put: Callable[[Int, Vec], None]
-    ) -> None:
-        with k.loop(k.arg("ic")) as i:
+    def _gather(self, k: Builder, source: Ptr, first: Int, width: Int, put: Put) -> None:
+        with k.loop(k.arg("ic")) as i, k.loop(width, step=k.lanes) as channel:
             row = Var(i)
             with (
                 k.loop(k.arg("size_d")) as z,
@@ -132,21 +148,25 @@ class _Pack:
                 k.loop(k.arg("size_w")) as x,
             ):
                 at = source
-                for axis, index in zip("oidhw", (channel, i, z, y, x), strict=True):
+                for axis, index in zip("oidhw", (first + channel, i, z, y, x), strict=True):
                     at += index * k.arg(f"step_{axis}")
-                put(row.get(), k.gather(at, k.arg("step_o"), k.arg("oc") - channel))
+                put(
+                    row.get(), channel, k.gather(at, k.arg("step_o"), k.arg("oc") - first - channel)
+                )
                 row.set(row.get() + k.arg("ic"))
 
-    def _join(self, k: Builder, column: Ptr, width: Int, depth: Int) -> None:
-        """From the rows in scratch to words, whose first term has the lowest bits."""
+    def _join(self, k: Builder, shorts: Ptr, column: Ptr, width: Int) -> None:
+        """From rows of s16 to words, whose first term has the lowest bits."""
         terms, run, zero = self.product.terms, k.arg("run"), k.zero.bits()
         bits, target, total = 32 // terms, Var(column), Var(zero)
-        with k.loop(depth, step=run) as start, k.loop(run, step=terms) as first:
+        with k.loop(_depth(k), step=run) as start, k.loop(run, step=terms) as first:
             word = zero
             for n in range(terms):
                 row = start + (first + n).at_most(run - 1)
                 term = k.select(
-                    first + n < run, k.load(k.scratch + row * k.lanes).to_integers(), zero
+                    first + n < run,
+                    IntVec.of(k.load_raw(shorts + row * width).cast("sext", "i32")),
+                    zero,
                 )
                 word |= (term & ((1 << bits) - 1)) << (bits * n)
                 total.set(total.get() + term)

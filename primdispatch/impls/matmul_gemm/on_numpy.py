@@ -1,4 +1,4 @@
-"""A matrix product on the micro-kernel, or through BLAS."""
+"""A matrix product through BLAS."""
 
 import math
 from collections.abc import Iterator
@@ -9,12 +9,9 @@ from primdispatch.arrays import gemm
 from primdispatch.arrays.blas import small_product_limit
 from primdispatch.arrays.buffers import Shape
 from primdispatch.arrays.executor import Band, NumpyExecutor, Permuted, matrices, reading_in_place
-from primdispatch.core.implementation import GENERATED, Algorithm, Call, Conf, Target
+from primdispatch.core.implementation import Call, Conf, Target
 from primdispatch.core.problem import Extent, Layout, Problem
 from primdispatch.desc.dtypes import Array
-from primdispatch.kernels.gemm import gemm_conf
-from primdispatch.kernels.results import Channels
-from primdispatch.kernels.rows import Consecutive
 
 
 @attrs.frozen(kw_only=True)
@@ -34,7 +31,7 @@ class _Executor(NumpyExecutor):
         yield from gemm.product(rows, panels, sums, self.limit, buffers[0])
 
 
-def _numpy_conf(p: Problem, target: Target) -> Conf:
+def numpy_conf(p: Problem, target: Target) -> Conf:
     rows, packing, limit = math.prod(p.out_size), matrices(p, p.arithmetic.name), 0
     if not p.packs_each_call and rows > 1 and (width := gemm.panel_width(p, target.threads)) < p.oc:
         packing, limit = attrs.evolve(packing, width=width), small_product_limit(target.threads)
@@ -42,12 +39,3 @@ def _numpy_conf(p: Problem, target: Target) -> Conf:
     executor = _Executor(packing=packing, limit=limit)
     conf = executor.conf(p, target, "BLAS", packing, work, src_layout=Layout.CHANNELS_LAST)
     return reading_in_place(p, conf, packing)
-
-
-def init_conf(p: Problem, target: Target) -> Conf:
-    if target.isa is None:
-        return _numpy_conf(p, target)
-    return gemm_conf(p, target, target.isa, Consecutive(p.ic, None), "GEMM", Channels(p.oc, None))
-
-
-ALGORITHM = Algorithm("gemm", (GENERATED, "numpy"), init_conf)

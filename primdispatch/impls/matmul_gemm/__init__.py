@@ -1,0 +1,13 @@
+"""A matrix product on the micro-kernel, or through BLAS."""
+
+from primdispatch.core.implementation import GENERATED, Algorithm, Conf, Target
+from primdispatch.core.problem import Problem
+from primdispatch.impls.matmul_gemm.generated import generated_conf
+from primdispatch.impls.matmul_gemm.on_numpy import numpy_conf
+
+
+def init_conf(p: Problem, target: Target) -> Conf:
+    return generated_conf(p, target, target.isa) if target.isa else numpy_conf(p, target)
+
+
+ALGORITHM = Algorithm("gemm", (GENERATED, "numpy"), init_conf)
