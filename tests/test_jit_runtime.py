@@ -1,11 +1,13 @@
 """The builder, the thread pool and the kernel cache, apart from any convolution."""
 
+import sys
 import threading
 
 import attrs
 import numpy as np
 import pytest
 from cases import RUNNABLE, is_generated, normal
+from processes import run_python
 
 import primdispatch as pdx
 from primdispatch.host.isa import ISAS, Isa, host_isas
@@ -120,6 +122,31 @@ def test_a_job_keeps_its_code_after_the_cache_drops_it():
     square, result = normal(ISA.lanes, ISA.lanes), np.zeros((ISA.lanes,) * 2, "float32")
     job(square, result)
     np.testing.assert_array_equal(result, square.T)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="it relies on where Linux puts a mapping")
+def test_a_kernel_loads_when_the_free_pages_lie_gigabytes_apart():
+    total = run_python("""
+        import ctypes, mmap
+        import numpy as np, primdispatch as pdx
+
+        x, w = np.ones((1, 20, 9, 11), "f4"), np.ones((20, 20, 3, 3), "f4")
+        pdx.plan_conv(x, w, impl="indirect_gemm")(x)
+        libc, page, gap = ctypes.CDLL(None), mmap.PAGESIZE, 3 << 30
+        libc.mmap.restype = size = ctypes.c_size_t
+
+        def reserve(nbytes):
+            flags = mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS
+            return libc.mmap(None, size(nbytes), 0, flags, -1, size(0))
+
+        start = reserve(40 * gap)
+        while reserve(page) > start:
+            pass
+        for hole in range(1, 40):
+            assert not libc.munmap(size(start + hole * gap), size(page))
+        print(pdx.plan_conv(x, w, impl="indirect_gemm", post_ops="tanh")(x).sum())
+    """)
+    assert float(total) == pytest.approx(20 * 7 * 9)
 
 
 def test_a_tiny_call_compiles_nothing(compiled):

@@ -70,7 +70,9 @@ class Loaded:
                 for part in _unused.pop():  # the library must go before its linker
                     part.close()
             # A linker of its own, because a shared one never gives memory back.
-            linker = binding.create_lljit_compiler(_machine(isa))
+            # JITLink maps code and constants together. The default may put them over 2 GiB
+            # apart, on either side of a large array, and then aborts the process.
+            linker = binding.create_lljit_compiler(_machine(isa), use_jit_link=True)
             builder = binding.JITLibraryBuilder().add_object_img(image).export_symbol(ENTRY)
             library = builder.link(linker, ENTRY)
             weakref.finalize(self, _unused.append, (library, linker)).atexit = False
