@@ -15,7 +15,6 @@ from primdispatch.arrays.parts import Parts, packing_work, runs_of
 from primdispatch.core.cost import total
 from primdispatch.core.counting import round_up
 from primdispatch.core.implementation import GENERATED, Algorithm, Conf, Target
-from primdispatch.core.implementation import Runner as Runner
 from primdispatch.core.phases import (
     Part,
     convolution_of,
@@ -24,8 +23,6 @@ from primdispatch.core.phases import (
     stacked_axes,
     stacked_parts,
 )
-from primdispatch.core.phases import most_blocks as most_blocks
-from primdispatch.core.problem import Extent as Extent
 from primdispatch.core.problem import Problem, Triple
 from primdispatch.core.reason import Refusal, unsupported
 from primdispatch.host.isa import Isa
@@ -36,8 +33,6 @@ from primdispatch.kernels.gemm import gemm_conf
 from primdispatch.kernels.indirection import Indirect
 from primdispatch.kernels.interleaving import PartsExecutor
 from primdispatch.kernels.rows import Block, Consecutive, Rows
-from primdispatch.kernels.runner import GeneratedExecutor as GeneratedExecutor
-from primdispatch.kernels.runner import GeneratedRunner as GeneratedRunner
 from primdispatch.kernels.source import Reader
 
 _MAX_PARTS = 512
