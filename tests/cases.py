@@ -13,6 +13,7 @@ import primdispatch as pdx
 
 __all__ = ["TOLERANCE", "Case", "assert_close", "normal"]  # besides what is defined here
 
+BY_PHASE = ("planar", "depthwise", "grouped", "winograd", "fft")
 _TEXT = "ic8ih8oc8kh3"
 _DESCRIPTORS = {
     Case: lambda: pdx.ConvDesc.parse(_TEXT),
@@ -70,6 +71,11 @@ def entries_of(*operations, without=()):
         for p in entries(of=of)
         if not {*p.values, algorithm_of(*p.values)} & set(without)
     ]
+
+
+def kernel_entries(without=()):
+    """Of the forward operations, less the deconvolutions that reuse a convolution's kernel."""
+    return entries_of(Case, Product, without=without) + entries_of(Transposed, without=BY_PHASE)
 
 
 def check_drawn(entry, cases, generated, others):

@@ -8,6 +8,7 @@ import time
 from typing import NamedTuple
 
 import numpy as np
+import operations
 import oracle
 
 import primdispatch as pdx
@@ -41,6 +42,17 @@ CASES = (
     Case("depthwise, post-ops", 10, 10, (11, 17), 3, padding=1, groups=10, fused=True),
     Case("depthwise, strided", 8, 8, (12, 19), 3, stride=2, padding=1, groups=8),
     Case("narrow groups", 8, 12, (8, 13), 3, padding=1, groups=4),
+)
+
+_REQUANTISED = {"dtype": "uint8", "scales": "channel", "zero_points": "data", "dst_dtype": "int8"}
+_PADDED = {"padding": ((1, 1), (1, 1))}
+OTHER_CASES = (
+    ("indirect_gemm", operations.Case(13, 19, (5, 7), **_PADDED, **_REQUANTISED)),
+    ("depthwise", operations.Case(1, 1, (5, 9), groups=10, dtype="float16", post_ops=("sum",))),
+    ("subpixel", operations.Transposed(9, 5, (4, 7), (2, 2), stride=(2, 2), dtype="bfloat16")),
+    ("gemm", operations.Product(9, 21, 19, dtype="int8", weights_dtype="uint8", bias=False)),
+    ("gemv", operations.Product(1, 21, 19)),
+    ("gemm", operations.WeightsGradient(5, 9, (4, 7))),
 )
 
 
@@ -99,4 +111,7 @@ def failures() -> list[str]:
 if __name__ == "__main__":
     if "neon" not in [isa.name for isa in host_isas()]:
         sys.exit(f"this CPU has {host_isas()}, want neon")
+    for algorithm, other in OTHER_CASES:
+        print(f"{algorithm}:neon {other.dtype} {type(other).__name__}", flush=True)
+        other.check(impl=f"{algorithm}:neon")
     sys.exit("\n".join(failures()) or 0)

@@ -11,7 +11,7 @@ from cases import LISTED, algorithm_of, normal
 from rich.console import Console
 
 import primdispatch as pdx
-from primdispatch.api.functions import recent_calls
+from primdispatch.api.once import recent_calls
 from primdispatch.dispatch.primitive import primitives
 
 

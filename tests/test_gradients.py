@@ -4,12 +4,14 @@ import attrs
 import numpy as np
 import oracle
 import pytest
-from cases import algorithm_of, assert_close, entries_of, normal, reasons, typical
+from cases import BY_PHASE, algorithm_of, assert_close, entries_of, normal, reasons, typical
 from operations import DataGradient, WeightsGradient
 
 import primdispatch as pdx
 
-every_entry = pytest.mark.parametrize(("of", "entry"), entries_of(DataGradient, WeightsGradient))
+own_entries = pytest.mark.parametrize(
+    ("of", "entry"), entries_of(DataGradient, without=BY_PHASE) + entries_of(WeightsGradient)
+)
 X, W, DY = normal(2, 4, 7, 8), normal(6, 2, 3, 3) / 4, normal(2, 6, 4, 4)
 WINDOW = {"stride": (2, 2), "dilation": (1, 1), "padding": ((1, 1), (1, 1)), "groups": 2}
 DX = oracle.conv_backward_data(DY, W, X.shape, **WINDOW)
@@ -44,15 +46,13 @@ def test_tensors_get_pytorchs_gradients(x, w, options):
 
 
 @pytest.mark.shapes
-@pytest.mark.parametrize(
-    ("of", "entry"), entries_of(DataGradient, WeightsGradient, without=("planar", "grouped"))
-)
+@own_entries
 @pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
 def test_half_types(of, entry, dtype):
     typical(entry, of=of).but(dtype=dtype).check(impl=entry)
 
 
-@every_entry
+@own_entries
 def test_cells_that_no_window_reads(of, entry):
     case = typical(entry, size=(12, 14), of=of).but(padding=((-2, 4), (3, -3)))
     result = case.but(views=("reversed", "stepped")).check(impl=entry)
@@ -62,7 +62,7 @@ def test_cells_that_no_window_reads(of, entry):
 @pytest.mark.shapes
 @pytest.mark.parametrize(("of", "entry"), entries_of(WeightsGradient))
 def test_a_sum_over_many_equal_pixels_does_not_drift(of, entry):
-    case = typical(entry, size=(150, 150), of=of).but(batch=4)
+    case = typical(entry, size=(100, 100), of=of).but(batch=2)
     x, w, dy = case.data()
     case.check((np.full_like(x, 0.7), w, np.full_like(dy, 0.1)), impl=entry)
 

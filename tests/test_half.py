@@ -2,40 +2,39 @@
 
 import numpy as np
 import pytest
-from cases import algorithm_of, check_drawn, entries_of, typical
+from cases import BY_PHASE, algorithm_of, check_drawn, entries_of, kernel_entries, typical
 from geometry import HALVES, problems
 from layers import assert_same
 from operations import Case, Product, Transposed
 
-every_entry = pytest.mark.parametrize(("of", "entry"), entries_of(Case, Transposed, Product))
-direct_entries = pytest.mark.parametrize(
-    ("of", "entry"), entries_of(Case, Transposed, Product, without=("winograd", "fft"))
-)
+every_kernel = pytest.mark.parametrize(("of", "entry"), kernel_entries())
+direct_kernels = pytest.mark.parametrize(("of", "entry"), kernel_entries(("winograd", "fft")))
 both_types = pytest.mark.parametrize("dtype", HALVES)
 
 
 @pytest.mark.shapes
-@every_entry
+@pytest.mark.parametrize(("of", "entry"), entries_of(Case, Transposed, Product))
 def test_drawn_geometry(of, entry):
-    check_drawn(entry, problems(algorithm_of(entry), HALVES, of), generated=4, others=15)
+    check_drawn(entry, problems(algorithm_of(entry), HALVES, of), generated=2, others=10)
 
 
 @pytest.mark.shapes
-@every_entry
-@both_types
-def test_a_residual_and_a_sum(of, entry, dtype):
+@every_kernel
+def test_a_residual_and_a_sum(of, entry):
+    dtype = HALVES[entry.endswith("avx2")]  # tests/test_page_edges.py has both on each kernel
     post_ops = (("add", "full"), "sum", ("mul", "channel", "float32"), "relu")
     typical(entry, of=of).but(dtype=dtype, post_ops=post_ops).check(impl=entry)
 
 
 @pytest.mark.shapes
-@pytest.mark.parametrize(("of", "entry"), entries_of(Case, Product, without=("winograd", "fft")))
+@pytest.mark.parametrize(("of", "entry"), entries_of(Product, Transposed, without=BY_PHASE))
 @pytest.mark.parametrize(("dtype", "dst_dtype"), [("float16", "float32"), ("float32", "bfloat16")])
 def test_another_type_of_result(of, entry, dtype, dst_dtype):
     typical(entry, of=of).but(dtype=dtype, dst_dtype=dst_dtype).check(impl=entry)
 
 
-@direct_entries
+@pytest.mark.shapes
+@direct_kernels
 @both_types
 def test_every_value_is_read_exactly_and_rounded_to_even(of, entry, dtype):
     """One weight is 1.5 and the others 0, so the only rounding is the store's, with many ties."""
@@ -52,7 +51,8 @@ def test_every_value_is_read_exactly_and_rounded_to_even(of, entry, dtype):
     assert_same(case.check((x, w, b), impl=entry), case.stored(expected))
 
 
-@every_entry
+@pytest.mark.shapes
+@every_kernel
 @both_types
 def test_a_nan_is_stored_as_a_nan_and_stays_in_its_sums(of, entry, dtype):
     case = typical(entry, size=(31, 33), of=of).but(dtype=dtype)

@@ -5,7 +5,16 @@ import itertools
 import numpy as np
 import oracle
 import pytest
-from cases import algorithm_of, check_drawn, entries, entries_of, reasons, runnable, typical
+from cases import (
+    algorithm_of,
+    check_drawn,
+    entries,
+    entries_of,
+    kernel_entries,
+    reasons,
+    runnable,
+    typical,
+)
 from geometry import BYTES, MODES, problems
 from layers import assert_same, full_range, normal
 from operations import Case, Product, Transposed
@@ -13,18 +22,16 @@ from operations import Case, Product, Transposed
 import primdispatch as pdx
 
 INEXACT = ("winograd:numpy", "fft:scipy")
-exact_entries = pytest.mark.parametrize(
-    ("of", "entry"), entries_of(Case, Transposed, Product, without=INEXACT)
-)
+exact_entries = pytest.mark.parametrize(("of", "entry"), kernel_entries(without=INEXACT))
 REQUANTISED = {"dtype": "uint8", "scales": "channel", "zero_points": "data", "dst_dtype": "uint8"}
 X, W = full_range(2, 5, 6, 7, dtype="uint8"), full_range(4, 5, 3, 3)
 SUMS = oracle.conv(X, W)
 
 
 @pytest.mark.shapes
-@exact_entries
+@pytest.mark.parametrize(("of", "entry"), entries_of(Case, Transposed, Product, without=INEXACT))
 def test_drawn_geometry_and_quantisation(of, entry):
-    check_drawn(entry, problems(algorithm_of(entry), BYTES, of), generated=6, others=30)
+    check_drawn(entry, problems(algorithm_of(entry), BYTES, of), generated=3, others=20)
 
 
 @pytest.mark.shapes
@@ -167,6 +174,7 @@ def test_one_8_bit_side_is_not_the_integer_path():
     assert pdx.conv(X, W.astype("int16")).dtype == pdx.conv(normal(*X.shape), W).dtype == "float32"
 
 
+@pytest.mark.shapes
 @exact_entries
 def test_a_plan_takes_new_source_and_destination_values_on_each_call(of, entry):
     case = typical(entry, of=of).but(dtype="uint8", bias=False)

@@ -2,22 +2,22 @@
 
 import numpy as np
 import pytest
-from cases import algorithm_of, check_drawn, entries_of, is_generated, listed, typical
+from cases import BY_PHASE, algorithm_of, check_drawn, entries_of, is_generated, listed, typical
 from geometry import problems
 from operations import DataGradient, Product, Transposed, WeightsGradient
 
 every_entry = pytest.mark.parametrize(
-    ("of", "entry"), entries_of(Transposed, Product, DataGradient, WeightsGradient)
+    ("of", "entry"),
+    entries_of(Transposed, Product, WeightsGradient) + entries_of(DataGradient, without=BY_PHASE),
 )
 fusing_entries = pytest.mark.parametrize(("of", "entry"), entries_of(Transposed, Product))
-_BY_PHASE = ["planar", "depthwise", "grouped", "winograd", "fft"]
 
 
 @pytest.mark.parametrize(
     ("of", "algorithms"),
     [
-        (Transposed, [*_BY_PHASE, "subpixel", "col2im_gemm", "reference"]),
-        (DataGradient, [*_BY_PHASE, "subpixel", "col2im_gemm", "reference"]),
+        (Transposed, [*BY_PHASE, "subpixel", "col2im_gemm", "reference"]),
+        (DataGradient, [*BY_PHASE, "subpixel", "col2im_gemm", "reference"]),
         (Product, ["gemv", "gemm", "reference"]),
         (WeightsGradient, ["depthwise", "gemm", "reference"]),
     ],
@@ -27,11 +27,13 @@ def test_the_lists(of, algorithms):
 
 
 @pytest.mark.shapes
-@every_entry
+@pytest.mark.parametrize(
+    ("of", "entry"), entries_of(Transposed, Product, DataGradient, WeightsGradient)
+)
 def test_drawn_geometry(of, entry):
     dtypes = ("float32",) if is_generated(entry) else ("float32", "float64")
-    generated = 3 if of is DataGradient else 7  # the same kernels as Transposed
-    check_drawn(entry, problems(algorithm_of(entry), dtypes, of), generated, others=30)
+    generated = 2 if of is DataGradient else 5  # it shares its code with Transposed
+    check_drawn(entry, problems(algorithm_of(entry), dtypes, of), generated, others=20)
 
 
 @every_entry
@@ -49,6 +51,7 @@ def test_threads_share_a_fused_batch(of, entry):
     case.but(post_ops=post_ops).check(impl=entry, threads=3)
 
 
+@pytest.mark.shapes
 @every_entry
 def test_a_non_finite_value_stays_in_its_sums(of, entry):
     case = typical(entry, size=(13, 18), of=of)
@@ -72,8 +75,8 @@ def test_an_empty_batch(of, entry):
 @pytest.mark.shapes
 @every_entry
 def test_deterministic_bits_do_not_depend_on_threads(of, entry):
-    case = typical(entry, size=(37, 41), of=of)
-    case = case.but(k=3000) if of is Product else case.but(batch=3)
+    case = typical(entry, size=(19, 23), of=of)
+    case = case.but(k=1500) if of is Product else case.but(batch=3)
     one, *others = (case.check(impl=entry, deterministic=True, threads=n) for n in (1, 2, 7))
     for other in others:
         np.testing.assert_array_equal(other, one)

@@ -3,48 +3,48 @@
 import sys
 
 import pytest
-from cases import RUNNABLE, is_generated
+from cases import BY_PHASE, algorithm_of, is_generated, runnable
+from operations import Case, Product, Transposed, WeightsGradient
 from processes import run_python
 
-_SCRIPT = """
-    import ctypes, mmap, sys
-    import numpy as np
-    sys.path[:0] = {path!r}
-    import oracle, primdispatch as pdx
-    from cases import assert_close, typical
+AROUND_TILES = (7, 17, 64)  # channels; 17 leaves a single lane, which LLVM has miscompiled
 
-    libc = ctypes.CDLL(None)
 
-    def fenced(values, at_end):
-        page = mmap.PAGESIZE
-        room = -(-values.nbytes // page) * page
-        memory = np.frombuffer(mmap.mmap(-1, room + 2 * page), np.uint8)
-        for fence in (memory.ctypes.data, memory.ctypes.data + page + room):
-            assert libc.mprotect(ctypes.c_void_p(fence), ctypes.c_size_t(page), 0) == 0
-        start = page + at_end * (room - values.nbytes)
-        array = memory[start : start + values.nbytes].view(values.dtype).reshape(values.shape)
-        array[...] = values
-        return array
-
-    for entry in {entries!r}:
-        for channels, size in ((7, (5, 5)), (17, (5, 5)), (64, (5, 5)), (20, (3, 67))):
-            case = typical(entry, channels, size)
-            x, w, b = case.data()
-            window = dict(padding=case.padding, groups=case.groups)
-            expected = oracle.conv(x, w, b, **window)
-            for layout, order in (("nchw", (0, 1, 2, 3)), ("nhwc", (0, 2, 3, 1))):
-                for at_end in (False, True):
-                    out = fenced(np.zeros(expected.shape, "float32").transpose(order), at_end)
-                    arrays = (fenced(a, at_end) for a in (x.transpose(order), w, b))
-                    pdx.conv(*arrays, out=out, layout=layout, impl=entry, **window)
-                    assert_close(out, expected.transpose(order))
-        print(entry)
-"""
+def slow(*values):
+    return pytest.param(*values, marks=pytest.mark.shapes)
 
 
 @pytest.mark.skipif(sys.platform == "win32", reason="it needs mprotect")
-def test_no_kernel_reaches_past_an_array():
-    generated = [entry for entry in RUNNABLE if is_generated(entry)]
+@pytest.mark.parametrize(
+    ("of", "dtype", "channels"),
+    [
+        (Case, "float32", AROUND_TILES),
+        slow(Case, "uint8", (7, 17)),
+        slow(Case, "float16", (17,)),
+        slow(Case, "bfloat16", (17,)),
+        slow(Transposed, "float32", AROUND_TILES),
+        slow(Transposed, "uint8", (7, 17)),
+        slow(Transposed, "float16", (17,)),
+        slow(Transposed, "bfloat16", (1,)),
+        slow(Product, "float32", AROUND_TILES),
+        slow(Product, "uint8", AROUND_TILES),
+        slow(Product, "float16", (17,)),
+        slow(Product, "bfloat16", (17,)),
+        slow(WeightsGradient, "float32", AROUND_TILES),
+        slow(WeightsGradient, "float16", (17,)),
+    ],
+)
+def test_no_kernel_reaches_past_an_array(of, dtype, channels):
+    reused = BY_PHASE if of is Transposed else ()
+    generated = [e for e in runnable(of) if is_generated(e) and algorithm_of(e) not in reused]
     if not generated:
         pytest.skip("no generated code can run here")
-    assert run_python(_SCRIPT.format(path=sys.path, entries=generated)).split() == generated
+    printed = run_python(f"""
+        import sys
+        sys.path[:0] = {sys.path!r}
+        import fences, operations
+        for entry in {generated!r}:
+            fences.check_against_fences(entry, operations.{of.__name__}, {dtype!r}, {channels})
+            print(entry)
+    """)
+    assert printed.split() == generated

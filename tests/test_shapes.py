@@ -7,17 +7,22 @@ import attrs
 import numpy as np
 import oracle
 import pytest
-from cases import RUNNABLE, assert_close, threads_for
+from cases import assert_close, threads_for
 from support import SHARED, unavailable
 
 import primdispatch as pdx
 
 pytestmark = pytest.mark.shapes
 
-FOLDER = SHARED / "shapes" / "conv"
+FOLDER = SHARED / "shapes"
+OPERATIONS = {
+    "conv": (pdx.ConvDesc, pdx.Convolution),
+    "deconv": (pdx.DeconvDesc, pdx.Deconvolution),
+}
 PROBLEMS = [
-    pytest.param(token, id=f"{path.name}-{token}")
-    for path in sorted(FOLDER.glob("shapes_*"))
+    pytest.param(kind, token, id=f"{kind}-{path.name}-{token}")
+    for kind in OPERATIONS
+    for path in sorted((FOLDER / kind).glob("shapes_*"))
     for line in path.read_text().splitlines()
     for token in line.partition("#")[0].split()
 ]
@@ -29,8 +34,8 @@ _NOISE = np.random.default_rng(0).standard_normal(1_000_003, np.float32)
 
 def test_all_problems_are_found():
     if not FOLDER.is_dir():
-        unavailable("../shared/shapes/conv is missing")
-    assert len(PROBLEMS) == 382
+        unavailable("../shared/shapes is missing")
+    assert len(PROBLEMS) == 382 + 116
 
 
 def with_small_batch(desc):
@@ -56,9 +61,10 @@ def noise(shape, scale):
     return np.resize(_NOISE[:count] * np.float32(scale), count).reshape(shape)
 
 
-@pytest.mark.parametrize("text", PROBLEMS)
-def test_every_accepting_entry_agrees_with_the_oracle(text):
-    desc = with_small_batch(pdx.ConvDesc.parse(text, tag="nhwc"))
+@pytest.mark.parametrize(("kind", "text"), PROBLEMS)
+def test_every_accepting_entry_agrees_with_the_oracle(kind, text):
+    describe, build = OPERATIONS[kind]
+    desc = with_small_batch(describe.parse(text, tag="nhwc"))
     (batch, ic, *in_size), (_, oc, *out_size) = desc.src.dims, desc.dst.dims
     x = noise((batch, *in_size, ic), 1)
     depth = ic // desc.groups * math.prod(desc.kernel)
@@ -73,6 +79,7 @@ def test_every_accepting_entry_agrees_with_the_oracle(text):
         dilation=[dilate + 1 for dilate in desc.dilates],
         padding=list(zip(desc.padding_l, desc.padding_r, strict=True)),
         groups=desc.groups,
+        transposed_to=out_size if kind == "deconv" else None,
     )
     dims = desc.weights.dims
     weights = pdx.Memory(pdx.MemoryDesc(dims, "f32", "abx"), w.reshape(dims))
@@ -80,10 +87,10 @@ def test_every_accepting_entry_agrees_with_the_oracle(text):
 
     ran = []
     for verdict in pdx.explain(desc).verdicts:
-        if verdict.impl not in RUNNABLE or any(r.kind == "unsupported" for r in verdict.reasons):
+        if any(r.kind == "unsupported" for r in verdict.reasons):
             continue
         attr = pdx.Attr(impl=verdict.impl, threads=threads_for(verdict.impl))
-        primitive = pdx.Convolution(desc, attr)
+        primitive = build(desc, attr)
         if primitive.weights_desc.nbytes > MAX_PACKED_BYTES:
             assert not verdict.accepted, f"{verdict.impl} would exhaust memory unasked"
             continue
