@@ -5,8 +5,10 @@ import json
 import attrs
 import numpy as np
 import pytest
+from cases import LISTED
 
 import primdispatch as pdx
+from primdispatch import impls
 from primdispatch.cli.main import main
 from primdispatch.dispatch import measure, primitive, timing
 from primdispatch.host.store import TUNING
@@ -76,11 +78,41 @@ def test_what_changes_the_times_is_in_the_key(races, change):
     assert len(races) == 2
 
 
-@pytest.mark.parametrize("name", ["cpu_name", "source_digest"])
-def test_another_cpu_or_other_code_times_again(races, monkeypatch, name):
+def test_another_cpu_times_again(races, monkeypatch):
     explain()
-    monkeypatch.setattr(measure, name, lambda *_: "other")
+    monkeypatch.setattr(measure, "cpu_name", lambda: "other")
     explain()
+    assert len(races) == 2
+
+
+def test_a_file_of_format_1_is_found(races, monkeypatch):
+    """Released: these bytes must never change."""
+    checksum = bytes.fromhex("f14e241eb9f70f5e442a2dcc9e3916a0e48dc028a34d978f6ce32208e13360e9")
+    content = (
+        b'{"format": 1, "problem": "mb1_ic16oc16_ih12oh12kh3sh1dh0ph1_iw12ow12kw3sw1dw0pw1", "ca'
+        b'ndidates": ["winograd:numpy", "fft:scipy", "indirect_gemm:numpy", "im2col_gemm:numpy",'
+        b' "reference:numpy"], "seconds": {"indirect_gemm:numpy": 1.0, "im2col_gemm:numpy": 2.0}'
+        b"}"
+    )
+    TUNING.folder.mkdir(0o700, parents=True)
+    path = TUNING.folder / "68a46f10655817e1d8f166362ccbddbdd3f80117.record"
+    path.touch(0o600)
+    path.write_bytes(checksum + content)
+    monkeypatch.setattr(measure, "cpu_name", lambda: "a CPU")
+    report = explain(threads=1, post_ops=["relu"])
+    assert (report.chosen, report.measured, races) == (FASTEST, {FASTEST, "im2col_gemm:numpy"}, [])
+
+
+def test_timings_outlive_an_entry_but_a_new_entry_is_timed(races, monkeypatch):
+    def explain_without(name):
+        with monkeypatch.context() as release:
+            kept = tuple(algorithm for algorithm in impls.CONVOLUTION if algorithm.name != name)
+            release.setattr(impls, "CONVOLUTION", kept)
+            return explain()
+
+    explain_without("winograd")
+    assert "winograd:numpy" in explain().measured
+    assert "im2col_gemm:numpy" not in explain_without("im2col_gemm").measured
     assert len(races) == 2
 
 
@@ -137,8 +169,8 @@ def test_nothing_is_timed_where_there_is_no_choice(races, change):
     ids=str,
 )
 def test_an_unsound_record_is_timed_again(races, monkeypatch, seconds):
-    record = json.dumps({"format": measure.FORMAT, "seconds": seconds}).encode()
-    monkeypatch.setattr(TUNING, "get", lambda key: record)
+    record = {"format": measure.FORMAT, "candidates": LISTED, "seconds": seconds}
+    monkeypatch.setattr(TUNING, "get", lambda key: json.dumps(record).encode())
     assert (explain().chosen, len(races)) == (FASTEST, 1)
 
 

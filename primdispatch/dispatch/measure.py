@@ -20,14 +20,16 @@ from primdispatch.dispatch.units import duration
 from primdispatch.dispatch.workload import Workload, memory_needed
 from primdispatch.host.cpu import core_budget, cpu_name
 from primdispatch.host.store import TUNING
-from primdispatch.jit.cache import GENERATORS, source_digest
 
 FORMAT = 1  # of the records
 EFFORT = timing.Effort(rounds=3, turn_seconds=0.015, patience_seconds=0.02)
 
-# These differ between spellings of one layer, or do not change which entry is fastest. Any other
-# field of a problem is in the key, so a new one cannot be forgotten.
-_NOT_IN_KEY = ("pad_r", "has_bias", "step_parameters", "prop_kind", "algorithm")
+# The fields of a problem that go into a key as they are.
+_IN_KEY = (
+    *("kind", "rank", "batch", "groups", "ic", "oc", "in_size", "out_size", "kernel", "strides"),
+    *("dilation", "pad_l", "padding_mode", "has_src_zero_point", "algorithm", "fpmath"),
+    *("one_call", "packs_each_call"),
+)
 
 
 @attrs.frozen
@@ -51,7 +53,7 @@ def timings(
     if len(accepting) < 2 or not p.batch:
         return Timings()
     names = [candidate.entry.name for candidate in accepting]
-    key = _key(p, attr, names)
+    key = _key(p, attr)
     if not force and (stored := _read(TUNING.get(key), names)):
         return Timings(stored, "found")
 
@@ -64,7 +66,7 @@ def timings(
             _on_gpu(workload, candidate, p, attr) if is_gpu(attr) else workload.contender(candidate)
         )
     seconds = timing.race(contenders, EFFORT, progress)
-    record = {"format": FORMAT, "problem": str(desc), "seconds": seconds}
+    record = {"format": FORMAT, "problem": str(desc), "candidates": names, "seconds": seconds}
     return Timings(seconds, "saved" if TUNING.put(key, json.dumps(record).encode()) else "unsaved")
 
 
@@ -116,33 +118,37 @@ def _untimed(candidate: walk.Candidate, seconds: dict[str, float], attr: Attr) -
     return attrs.evolve(candidate, reasons=(reason,))
 
 
-def _key(p: Problem, attr: Attr, names: list[str]) -> str:
+def _key(p: Problem, attr: Attr) -> str:
+    """It is part of the format, since later releases must find today's records.
+
+    It leaves out what differs between spellings of one layer, or cannot change the fastest entry.
+    """
+
     def tensor(t: Tensor) -> object:
         dense_as = sorted(layout.value for layout in t.dense_as)
         return (t.dtype, t.tag if len(dense_as) < 2 else "either", dense_as)
 
-    problem = attrs.asdict(p, recurse=False, filter=lambda field, _: field.name not in _NOT_IN_KEY)
-    problem |= {
+    threads, weights = walk.threads_of(attr), format_of(p.weights)
+    fields = {name: getattr(p, name) for name in _IN_KEY} | {
         "src": tensor(p.src),
         "dst": tensor(p.dst),
-        "weights": (p.weights.dtype, format_of(p.weights)),
-        "weights_zero_points": p.is_integer and p.weights_range,
+        "weights": (p.weights.dtype, weights and (weights.order, weights.blocks)),
+        "weights_range": p.is_integer and p.weights_range,
+        "steps": [(step.function, step.source, step.dtype) for step in p.steps],
+        "operands": [op.dtype or p.step_dtype for op in attr.post_ops if isinstance(op, Binary)],
+        "selection": (attr.engine or "cpu", attr.impl, sorted(attr.skip), attr.max_isa),
+        "max_scratch": attr.max_scratch,
+        "machine": (device_name(attr) or cpu_name(), threads, min(threads, core_budget())),
     }
-    operands = [op.dtype or p.step_dtype for op in attr.post_ops if isinstance(op, Binary)]
-    threads = walk.threads_of(attr)
-    machine = (device_name(attr) or cpu_name(), threads, min(threads, core_budget()))
-    code = source_digest(*GENERATORS, "arrays", "gpu", "dispatch")
-    return repr((code, machine, problem, operands, walk.scratch_budget(attr), names))
+    return json.dumps(fields, sort_keys=True)
 
 
 def _read(content: bytes | None, names: list[str]) -> dict[str, float]:
-    """Empty unless the record is sound."""
+    """Empty unless the record is sound, and none of these entries is new to it."""
     try:
         record = json.loads(content or b"")
-        seconds = {name: float(value) for name, value in record["seconds"].items()}
-        is_sound = record["format"] == FORMAT and all(
-            name in names and 0 <= value < math.inf for name, value in seconds.items()
-        )
+        seconds = {name: float(value) for name, value in record["seconds"].items() if name in names}
+        is_sound = record["format"] == FORMAT and all(0 <= s < math.inf for s in seconds.values())
+        return seconds if is_sound and set(names) <= set(record["candidates"]) else {}
     except (ValueError, TypeError, KeyError, AttributeError):
         return {}
-    return seconds if is_sound else {}

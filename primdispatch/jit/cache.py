@@ -16,7 +16,6 @@ from primdispatch.host.store import KERNELS
 from primdispatch.jit.builder import Builder
 from primdispatch.version import __version__
 
-GENERATORS = ("host", "core", "jit", "kernels", "impls")  # the packages that kernels depend on
 _FORMAT = 1
 _LINKER_BYTES = 170 << 10  # what LLVM holds for each loaded kernel
 
@@ -59,7 +58,7 @@ def generate(spec: Spec) -> Builder:
 def _load(spec: Spec) -> Kernel:
     from primdispatch.jit import llvm
 
-    key = f"{_FORMAT} {__version__} {source_digest(*GENERATORS)} {llvm.VERSION} "
+    key = f"{_FORMAT} {__version__} {_generators()} {llvm.VERSION} "
     key += f"{spec.isa.llvm_features} {type(spec).__module__} {spec!r}"
     record = KERNELS.get(key)
     if record is None:
@@ -72,11 +71,11 @@ def _load(spec: Spec) -> Kernel:
 
 
 @functools.cache
-def source_digest(*folders: str) -> str:
-    """Names this platform and the source in these packages, so that no edit meets old records."""
+def _generators() -> str:
+    """Names this platform and this very source, so that no edit meets old code."""
     package = Path(__file__).parents[1]
     digest = hashlib.sha256(f"{sys.platform} {platform.machine()} {DATA_POINTER_OFFSET}".encode())
-    paths = [path for folder in folders for path in sorted((package / folder).rglob("*.py"))]
-    for path in paths:
-        digest.update(path.read_bytes())
-    return digest.hexdigest() if paths else f"{digest.hexdigest()} {__version__}"  # a frozen app
+    for folder in ("host", "core", "jit", "kernels", "impls"):
+        for path in sorted((package / folder).rglob("*.py")):
+            digest.update(path.read_bytes())
+    return digest.hexdigest()
