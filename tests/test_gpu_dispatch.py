@@ -1,5 +1,6 @@
 """What the GPU engines choose, refuse and explain."""
 
+import json
 import pickle
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -12,6 +13,7 @@ from cases import assert_close, normal, reasons
 from engines import H100, OPENCL, model, require  # noqa: F401
 
 import primdispatch as pdx
+from primdispatch.cli.main import main
 from primdispatch.gpu import device
 
 X, W = normal(2, 8, 6, 7), normal(12, 8, 3, 3) / 8
@@ -168,6 +170,14 @@ def test_measuring_times_each_entry_that_accepts():
     plan = pdx.plan_conv(X, W[..., :1, :1], engine=OPENCL, heuristics="measure")
     assert plan.explain().measured == {"pointwise:opencl", "direct:opencl"}
     assert_close(plan(X), oracle.conv(X, W[..., :1, :1]))
+
+
+@pytest.mark.opencl
+def test_check_gives_no_share_of_the_cpus_peak(capsys):
+    require(OPENCL)
+    assert main(["check", "mb1ic8ih6oc8kh3", f"--engine={OPENCL}", "--json"]) == 0
+    (problem,) = json.loads(capsys.readouterr().out)["problems"]
+    assert (problem["peak"], problem["entries"][0]["peak_share"]) == (None, None)
 
 
 @pytest.mark.opencl

@@ -94,7 +94,7 @@ def _figures(row: Row, best: Row | None) -> list[str | Text]:
         duration(row.seconds),
         Text(ratio, "green" if row is best else ""),
         f"{row.gflops:.1f}",
-        f"{row.peak_share:.0%}",
+        "" if row.peak_share is None else f"{row.peak_share:.0%}",
         estimate,
         error if row.correct else Text(f"WRONG: {error}", "bold red"),
     ]

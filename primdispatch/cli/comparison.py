@@ -10,6 +10,7 @@ from primdispatch.cli.peak import Peak, peak_for
 from primdispatch.cli.problems import Case, can_run
 from primdispatch.core.types import TOLERANCE
 from primdispatch.dispatch import measure, primitive, timing
+from primdispatch.dispatch.gpu_entries import is_gpu
 from primdispatch.dispatch.report import Report
 from primdispatch.dispatch.workload import Workload
 
@@ -88,7 +89,7 @@ def compare(
         return Comparison(case, report)
 
     progress("peak", 0)
-    peak, workload = peak_for(p, attr), Workload(desc, attr, p)
+    peak, workload = None if is_gpu(attr) else peak_for(p, attr), Workload(desc, attr, p)
     oracle = oracle_for(desc, attr, workload)
     worthwhile = measure.worth_timing(able, effort)
     contenders = {}
@@ -117,7 +118,8 @@ def compare(
             if candidate.conf.fpmath != "strict":  # tf32 has the digits of f16
                 tolerance = max(tolerance, TOLERANCE[candidate.conf.fpmath.replace("tf32", "f16")])
             row = attrs.evolve(row, seconds=times[name], gflops=rate / 1e9, error=errors[name])
-            row = attrs.evolve(row, peak_share=rate / peak.flops, correct=errors[name] <= tolerance)
+            share = rate / peak.flops if peak else None
+            row = attrs.evolve(row, peak_share=share, correct=errors[name] <= tolerance)
         rows.append(row)
     return Comparison(case, report, tuple(rows), peak, oracle.tolerance)
 

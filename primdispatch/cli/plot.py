@@ -69,21 +69,23 @@ def draw(results: Sequence[Comparison], file: str) -> None:
 def _panel(axes: Any, result: Comparison) -> None:
     title = f"{result.case.name}\n{result.report.problem}".strip()
     axes.set_title(title, fontsize=9, loc="right", parse_math=False)
-    if not result.peak:
+    if not result.rows:
         text = "empty batch" if result.report.chosen else "no implementation"
         axes.text(0.5, 0.5, text, ha="center")
         axes.set_axis_off()
         return
     chosen, other, wrong = _COLOURS.values()
-    rows, peak = result.rows, result.peak.flops / 1e9
+    rows, peak = result.rows, result.peak.flops / 1e9 if result.peak else 0
     speeds = [row.gflops or 0 for row in rows]
     colours = [wrong if row.correct is False else chosen if row.chosen else other for row in rows]
     bars = axes.barh([row.impl for row in rows], speeds, color=colours)
     labels = [duration(row.seconds) if row.seconds else "not run" for row in rows]
     axes.bar_label(bars, labels, padding=3, fontsize=9)
-    axes.axvline(peak, color="black", linestyle=":", linewidth=1)
+    if peak:
+        axes.axvline(peak, color="black", linestyle=":", linewidth=1)
     axes.set_xlim(0, 1.15 * max(peak, *speeds))
-    axes.set_xlabel(f"GFLOP/s of the direct algorithm (threads: {result.peak.threads})", fontsize=9)
+    threads = f" (threads: {result.peak.threads})" if result.peak else ""
+    axes.set_xlabel(f"GFLOP/s of the direct algorithm{threads}", fontsize=9)
     axes.invert_yaxis()
     axes.spines[["top", "right"]].set_visible(False)
 

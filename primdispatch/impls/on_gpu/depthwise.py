@@ -173,8 +173,8 @@ def _choose(layer: Layer, gpu: Gpu) -> Depthwise:
 
 def init_conf(p: Problem, gpu: Gpu) -> GpuConf | Refusal:
     if p.ic != 1:
-        message = f"each group has {p.ic} input channels, want 1"
-        return (unsupported("group_channels", p.ic, 1, message=message),)
+        message = f"a group has {p.ic} inputs, want 1"
+        return (unsupported("ic_per_group", p.ic, 1, message=message),)
     kernel = _choose(Layer.of(p), gpu)
     summary = (
         f"{kernel.box[0]}x{kernel.box[1]} outputs x {kernel.vector} channel"
