@@ -8,7 +8,7 @@ import pytest
 # Modules and pages that import an extra.
 _NEEDS = {
     "torch": ["primdispatch/torch", "docs/pytorch.md"],
-    "onnx": ["primdispatch/onnx", "docs/onnx.md"],
+    "onnx": ["primdispatch/onnx", "primdispatch/cli/model.py", "docs/onnx.md"],
     "dask": ["primdispatch/dask.py", "docs/dask.md"],
     "pyopencl": ["primdispatch/gpu/opencl.py", "docs/gpu.md"],
     "cupy": ["primdispatch/gpu/cuda.py"],
@@ -16,7 +16,7 @@ _NEEDS = {
         "primdispatch/gpu/triton_compiler.py",
         "primdispatch/impls/on_gpu/tensor_core/kernel.py",
     ],
-    "llvmlite": ["primdispatch/jit/llvm.py"],
+    "llvmlite": ["primdispatch/jit/llvm.py", "tests/vnni.py"],
 }
 collect_ignore = [
     path for name, paths in _NEEDS.items() if not importlib.util.find_spec(name) for path in paths
