@@ -6,13 +6,14 @@ import itertools
 import attrs
 
 from primdispatch.core.cost import Work
-from primdispatch.core.counting import ceil_div, even_block, round_up, useful_threads
+from primdispatch.core.counting import LINE_FLOATS, ceil_div, even_block, round_up, useful_threads
 from primdispatch.core.implementation import Conf, Target
 from primdispatch.core.problem import Extent, Problem, Triple
 from primdispatch.core.types import itemsize
 from primdispatch.host.isa import Isa
-from primdispatch.kernels.channelwise.kernel import Convolve
-from primdispatch.kernels.channelwise.packing import Lanewise
+from primdispatch.kernels.channelwise.boxes import HELD_TAPS, Boxes
+from primdispatch.kernels.channelwise.packing import Lanewise, Overlapping
+from primdispatch.kernels.channelwise.sliding import Sliding
 from primdispatch.kernels.epilogue import Epilogue
 from primdispatch.kernels.runner import GeneratedExecutor, Tasks
 from primdispatch.kernels.source import Source
@@ -22,14 +23,21 @@ _MAX_COLUMNS = 128  # of a strip, so that its sums in scratch stay in L1
 _STRIP_BYTES = 16 << 10  # of a source row; each vector of channels walks its pages again
 _MAX_SOURCE_ROWS = 14  # each takes a pointer
 _MAX_PRODUCTS = 200  # in the body of one pass, to compile quickly
+_MAX_BOX_KERNEL = 7  # likewise, since a box unrolls all its taps
 
 
-def _cut(kernel: Convolve, extent: Extent, threads: int) -> Tasks:
+def _cut(kernel: Boxes | Sliding, extent: Extent, threads: int) -> Tasks:
     """Channels are split only as a last resort: prefetching pulls in the other thread's lines."""
-    groups, _, ic, _, _, kw = kernel.packing.shape
     images, depth, height, width = extent
-    fitting = _STRIP_BYTES // (itemsize(kernel.source.dtype) * groups * ic * kernel.strides[2])
-    columns = even_block(width, min(max(fitting, 6 * kw), _MAX_COLUMNS) * kernel.output_step)
+    if isinstance(kernel, Boxes):
+        columns = round_up(even_block(width, 4 * _MAX_COLUMNS), kernel.columns)
+        scratch = kernel.padding_values
+    else:
+        groups, _, ic, _, _, kw = kernel.packing.shape
+        fitting = _STRIP_BYTES // (itemsize(kernel.source.dtype) * groups * ic * kernel.strides[2])
+        columns = even_block(width, min(max(fitting, 6 * kw), _MAX_COLUMNS) * kernel.output_step)
+        sums = 0 if kernel.in_one_pass else ceil_div(columns, kernel.output_step) * kernel.rows
+        scratch = sums * kernel.isa.lanes
     planes = max(1, images) * depth
     rows = kernel.rows
     if planes * height < 4 * threads * rows:  # equal shares matter more than whole tiles
@@ -44,8 +52,7 @@ def _cut(kernel: Convolve, extent: Extent, threads: int) -> Tasks:
         "column_blocks": column_blocks,
         "block_vectors": block_vectors,
     }
-    sums = 0 if kernel.in_one_pass else ceil_div(columns, kernel.output_step) * kernel.rows
-    return Tasks(tasks * ceil_div(vectors, block_vectors), 4 * sums * kernel.isa.lanes, values)
+    return Tasks(tasks * ceil_div(vectors, block_vectors), 4 * scratch, values)
 
 
 @functools.lru_cache(maxsize=1024)
@@ -87,13 +94,11 @@ def _tile(
     return min(found)
 
 
-def channelwise_conf(p: Problem, target: Target, isa: Isa) -> Conf:
-    packing, epilogue = Lanewise(isa, p.weights_shape, "f32"), Epilogue.of(p)
-    images, depth, height, width = p.extent
-    spacing = None if p.phase_strides == (1, 1, 1) else p.phase_strides
+def _sliding(p: Problem, target: Target, isa: Isa, spacing: Triple | None) -> tuple[Sliding, float]:
+    packing, height = Lanewise(isa, p.weights_shape, "f32"), p.out_size[1]
     spill = p.data_bytes / (target.threads * target.l2_bytes) if p.taps * p.ic < 16 else 0
-    kernel = Convolve(
-        Source.of(p), packing, p.strides, p.dilation, 1, (1, 1), epilogue, spill > 4, spacing
+    kernel = Sliding(
+        Source.of(p), packing, p.strides, p.dilation, 1, (1, 1), Epilogue.of(p), spill > 4, spacing
     )
     # Any tile fits 420 rows; only low images are worth a kernel of their own.
     height_class = ceil_div(height, target.threads) if height < 16 else 420
@@ -109,19 +114,55 @@ def channelwise_conf(p: Problem, target: Target, isa: Isa) -> Conf:
         height_class,
         most_rows,
     )
-    kernel = attrs.evolve(kernel, rows=rows, taps_at_once=taps)
-    columns = width + 2 * min(kernel.output_step, width)
-    lanes = images * depth * height * columns * packing.vectors * isa.lanes
+    return attrs.evolve(kernel, rows=rows, taps_at_once=taps), per_product
+
+
+def _suits_boxes(p: Problem, isa: Isa) -> bool:
+    return (
+        isa.lanes < LINE_FLOATS
+        and p.ic == p.oc == 1
+        and p.groups > isa.lanes
+        and p.kernel[0] == 1
+        and max(p.kernel) <= _MAX_BOX_KERNEL
+        and p.dilation[1:] == (1, 1)
+        and p.strides[2] <= 2
+        and not (p.reads_dst and p.groups % isa.lanes)
+    )
+
+
+def _boxes(p: Problem, isa: Isa, spacing: Triple | None) -> tuple[Boxes, float]:
+    """The sums fill the registers that the weights leave; a stride leaves them less to share."""
+    rows, columns = 2, 4 if p.taps > HELD_TAPS else 3 if p.strides[1:] == (1, 1) else 2
+    if p.out_size[1] == 1:
+        rows, columns = 1, 2 * columns
+    packing, epilogue = Overlapping(isa, p.weights_shape, "f32"), Epilogue.of(p)
+    kernel = Boxes(Source.of(p), packing, p.strides, p.dilation, rows, columns, epilogue, spacing)
+    others = 3 * len(kernel.readers(1)) * len(kernel.readers(2)) + p.taps + 10
+    return kernel, 1 + 0.4 * others / (rows * columns * p.taps)
+
+
+def channelwise_conf(p: Problem, target: Target, isa: Isa) -> Conf:
+    images, depth, height, width = p.extent
+    spacing = None if p.phase_strides == (1, 1, 1) else p.phase_strides
+    kernel: Boxes | Sliding
+    if _suits_boxes(p, isa):
+        kernel, per_product = _boxes(p, isa, spacing)
+        tile, columns = f"boxes of {kernel.rows}x{kernel.columns}", round_up(width, kernel.columns)
+    else:
+        kernel, per_product = _sliding(p, target, isa, spacing)
+        tile = f"{kernel.rows} row{'s' * (kernel.rows > 1)} at once"
+        columns = width + 2 * min(kernel.output_step, width)
+    lanes = images * depth * height * columns * kernel.packing.vectors * isa.lanes
     return Conf(
-        summary=f"channels in the lanes, {rows} row{'s' * (rows > 1)} at once",
+        summary=f"channels in the lanes, {tile}",
         executor=GeneratedExecutor(kernel, functools.partial(_cut, kernel), reversible=True),
-        packing=packing,
-        packing_work=Work(numpy_bytes=40 * packing.size, calls=12),
+        packing=kernel.packing,
+        packing_work=Work(numpy_bytes=40 * kernel.packing.size, calls=12),
         work=Work(
-            flops=2 * lanes * (p.taps * p.ic * per_product + 2 * epilogue.operations),
+            flops=2 * lanes * (p.taps * p.ic * per_product + 2 * kernel.epilogue.operations),
             bytes=target.waiting_bytes(p.data_bytes),
             threads=useful_threads(_cut(kernel, p.extent, target.threads).count, target.threads),
         ),
-        band_multiple=(1, rows, 1),
+        band_multiple=(1, kernel.rows, 1),
         interleaves=spacing is not None,
     )

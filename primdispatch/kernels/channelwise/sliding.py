@@ -1,4 +1,4 @@
-"""The channel-wise kernel. It slides along a few rows at once, for one vector of channels.
+"""The general channel-wise kernel. It slides along a few rows at once, for one vector of channels.
 
 Each source column is loaded once and added to all the outputs whose window holds it. When the
 oldest of those is complete it is stored, and the sums move up by one.
@@ -17,16 +17,16 @@ from primdispatch.jit.builder import Builder, Lanes, Var
 from primdispatch.jit.values import Index, Int, Ptr
 from primdispatch.jit.vectors import Vec
 from primdispatch.kernels.channelwise.packing import Lanewise
-from primdispatch.kernels.epilogue import DST, WEIGHTS, Epilogue
-from primdispatch.kernels.interleaving import first_output
+from primdispatch.kernels.channelwise.places import Block, outputs_from
+from primdispatch.kernels.epilogue import DST, Epilogue
 from primdispatch.kernels.source import Reader, Source
-from primdispatch.kernels.tasks import readers, unravel
+from primdispatch.kernels.tasks import readers
 
 _MIN_VECTORS_TO_ALIGN = 4  # aligning costs one more vector, which many taps make dear
 
 
 @attrs.frozen
-class Convolve:
+class Sliding:
     source: Source
     packing: Lanewise
     strides: Triple
@@ -72,13 +72,8 @@ class Convolve:
         return self.strides[2] // math.gcd(self.strides[2], self.dilation[2])
 
     def emit(self, k: Builder) -> None:
-        sizes = ("column_blocks", "row_blocks", "out_d", "batch")
-        column_block, row_block, z, image, vector_block = unravel(k.index, list(map(k.arg, sizes)))
-        x, first_row = column_block * k.arg("block_columns"), row_block * k.arg("block_rows")
-        columns = (k.arg("out_w") - x).at_most(k.arg("block_columns"))
-        row_stop = (first_row + k.arg("block_rows")).at_most(k.arg("out_h"))
-        first, shift = vector_block * k.arg("block_vectors"), k.integer(0)
-        stop = (first + k.arg("block_vectors")).at_most(self.packing.vectors)
+        block = Block.of(k, self.packing.vectors)
+        stop, shift = block.vector_stop, k.integer(0)
         reader = Reader(k, self.source)
         zeros = reader.padding(k.stack(1), k.lanes)
         if self.aligns:
@@ -87,14 +82,14 @@ class Convolve:
             stop = k.select(stop.equals(self.packing.vectors) & (shift > 0), stop + 1, stop)
 
         with (
-            k.loop(row_stop, first_row, self.rows) as y,
-            k.loop(stop, first) as vector,
-            k.loop(columns.at_most(self.output_step)) as phase,
+            k.loop(block.row_stop, block.first_row, self.rows) as y,
+            k.loop(stop, block.first_vector) as vector,
+            k.loop(block.columns.at_most(self.output_step)) as phase,
         ):
-            count = (columns - phase + (self.output_step - 1)) // self.output_step
+            count = (block.columns - phase + (self.output_step - 1)) // self.output_step
             for channels in self._channels(k, vector, shift):
-                corner = (image, z, y, x + phase)
-                _Strip(k, self, reader, zeros, channels, corner, row_stop - y, count).emit()
+                corner = (block.image, block.z, y, block.x + phase)
+                _Strip(k, self, reader, zeros, channels, corner, block.row_stop - y, count).emit()
 
     def _channels(self, k: Builder, vector: Int, shift: Int) -> Iterator["_Channels"]:
         packing, per_vector = self.packing, self.packing.groups_per_vector
@@ -139,7 +134,7 @@ class _Strip:
     def __init__(
         self,
         k: Builder,
-        spec: Convolve,
+        spec: Sliding,
         reader: Reader,
         zeros: Ptr,
         channels: _Channels,
@@ -151,20 +146,9 @@ class _Strip:
         self.reader, self.zeros = reader, zeros
         self.image, *self.corner = corner
         self.groups, self.oc, self.ic, *self.kernel = spec.packing.shape
-        z, y, x = self.corner
-        self.weights, self.pixel_stride = k.array(WEIGHTS), self.groups * self.oc
-        if spec.spacing:
-            pixel, row = (
-                first_output(k, spec.spacing, self.image, self.corner)[1],
-                k.arg("dst_w") * spec.spacing[1],
-            )
-            self.weights += k.arg("weights_start")
-        else:
-            row = k.arg("out_w")
-            pixel = ((self.image * k.arg("out_d") + z) * k.arg("out_h") + y) * row + x
-        self.offset = Var(pixel * self.pixel_stride + channels.target)
-        self.row_stride = row * self.pixel_stride
-        self.pixel_stride *= spec.spacing[2] if spec.spacing else 1
+        outputs = outputs_from(k, spec.spacing, self.image, self.corner, self.groups * self.oc)
+        first, self.row_stride, self.pixel_stride, self.weights = outputs
+        self.offset = Var(first + channels.target)
         self.per_channel = {
             position: k.load(k.array(position) + channels.target, channels.target_lanes)
             for position in spec.epilogue.per_channel_arrays

@@ -1,0 +1,142 @@
+"""The depthwise kernel for vectors that are narrower than a cache line.
+
+It holds the sums of a small box of pixels, and runs through their channels in the order of memory.
+Sliding along a row would use a part of each line, and lose the rest before it came back for it.
+"""
+
+import contextlib
+import itertools
+from collections.abc import Container
+
+import attrs
+
+from primdispatch.core.counting import round_up
+from primdispatch.core.problem import Triple
+from primdispatch.host.isa import Isa
+from primdispatch.jit.builder import Builder, Var
+from primdispatch.jit.values import Int, Ptr
+from primdispatch.jit.vectors import Vec
+from primdispatch.kernels.channelwise.packing import Overlapping
+from primdispatch.kernels.channelwise.places import Block, outputs_from
+from primdispatch.kernels.epilogue import Epilogue
+from primdispatch.kernels.source import Reader, Source
+from primdispatch.kernels.tasks import readers
+
+HELD_TAPS = 9  # whose weights stay in registers for a whole box
+
+
+@attrs.frozen
+class Boxes:
+    """The last vector may overlap the one before it, and those outputs are then stored twice."""
+
+    source: Source
+    packing: Overlapping
+    strides: Triple
+    dilation: Triple
+    rows: int
+    columns: int
+    epilogue: Epilogue
+    spacing: Triple | None  # between its outputs, where they are a phase of a deconvolution
+
+    @property
+    def isa(self) -> Isa:
+        return self.packing.isa
+
+    @property
+    def channels(self) -> int:
+        return self.packing.shape[0]
+
+    @property
+    def padding_values(self) -> int:
+        """In scratch, where they stand in for a row of a box's source."""
+        return round_up((max(self.readers(2)) + 1) * self.channels, self.isa.lanes)
+
+    def readers(self, axis: int) -> dict[int, list[tuple[int, int]]]:
+        outputs, taps = (self.rows, self.columns)[axis - 1], self.packing.shape[3 + axis]
+        return readers(outputs, self.strides[axis], taps, self.dilation[axis])
+
+    def emit(self, k: Builder) -> None:
+        block, reader = Block.of(k, self.packing.vectors), Reader(k, self.source)
+        with k.loop(block.row_stop, block.first_row, self.rows) as y:
+            lines = self._lines(k, reader, block, y)
+            with k.loop(block.x + block.columns, block.x, self.columns) as x:
+                box = _Box(k, self, reader, lines, block, y, x)
+                for is_plain in (False,) if self.epilogue.is_long else k.either(box.is_plain):
+                    with k.loop(block.vector_stop, block.first_vector) as vector:
+                        box.emit(vector, is_plain)
+
+    def _lines(
+        self, k: Builder, reader: Reader, block: Block, y: Int
+    ) -> dict[int, tuple[Ptr, Int]]:
+        """For each source row of the boxes at `y`: its start, and the step between its pixels."""
+        z, top = block.z * self.strides[0] - k.arg("pad_d"), y * self.strides[1] - k.arg("pad_h")
+        height = k.select(z.within(k.arg("in_d")), k.arg("in_h"), k.integer(0))
+        with k.when((top < 0) | (top + max(self.readers(1)) >= height)):
+            reader.padding(k.scratch, self.padding_values)
+        first, lines = (block.image * k.arg("in_d") + z) * k.arg("in_h") + top, {}
+        for row in self.readers(1):
+            start = reader.array + (first + row) * (k.arg("in_w") * self.channels)
+            is_there = (top + row).within(height)
+            lines[row] = (
+                k.select(is_there, start, k.scratch.typed(reader.dtype)),
+                k.select(is_there, k.integer(self.channels), k.integer(0)),
+            )
+        return lines
+
+
+class _Box:
+    def __init__(
+        self,
+        k: Builder,
+        spec: Boxes,
+        reader: Reader,
+        lines: dict[int, tuple[Ptr, Int]],
+        block: Block,
+        y: Int,
+        x: Int,
+    ) -> None:
+        self.k, self.spec, self.reader = k, spec, reader
+        self.outputs = outputs_from(k, spec.spacing, block.image, (block.z, y, x), spec.channels)
+        self.real_rows, self.real_columns = block.row_stop - y, block.x + block.columns - x
+        self.left = x * spec.strides[2] - k.arg("pad_w")
+        self.sources = {row: start + self.left * step for row, (start, step) in lines.items()}
+        self.is_plain = (self.left >= 0) & (self.left + max(spec.readers(2)) < k.arg("in_w"))
+        self.is_plain &= (self.real_rows >= spec.rows) & (self.real_columns >= spec.columns)
+
+    def emit(self, vector: Int, is_plain: bool) -> None:
+        """A plain box has all its outputs, and no column of padding."""
+        k, spec, (height, width) = self.k, self.spec, self.spec.packing.shape[4:]
+        when = contextlib.nullcontext if is_plain else k.when
+        channel = vector * k.lanes
+        if spec.channels % k.lanes:
+            channel = channel.at_most(spec.channels - k.lanes)
+        start = self.outputs.weights + vector * (height * width * k.lanes)
+        taps = list(itertools.product(range(height), range(width)))
+
+        def weights_of(columns: Container[int]) -> dict[tuple[int, int], Vec]:
+            return {
+                (dy, dx): k.load(start + (dy * width + dx) * k.lanes)
+                for dy, dx in taps
+                if dx in columns
+            }
+
+        held = weights_of(range(width)) if len(taps) <= HELD_TAPS else None
+        sums = [[Var(k.zero) for _ in range(spec.columns)] for _ in range(spec.rows)]
+        for column, column_hits in spec.readers(2).items():
+            with when((self.left + column).within(k.arg("in_w"))):
+                weights = held or weights_of({dx for _, dx in column_hits})
+                for row, row_hits in spec.readers(1).items():
+                    pixel = self.reader.load(self.sources[row] + channel + column * spec.channels)
+                    for (y, dy), (x, dx) in itertools.product(row_hits, column_hits):
+                        sums[y][x].set(pixel.fma(weights[dy, dx], sums[y][x].get()))
+
+        first, row_stride, pixel_stride, _ = self.outputs
+        per_channel = {at: k.load(k.array(at) + channel) for at in spec.epilogue.per_channel_arrays}
+        for y, row_sums in enumerate(sums):
+            with contextlib.ExitStack() as branches:
+                for x, total in enumerate(row_sums):
+                    if x or y:
+                        exists = self.real_columns > x if x else self.real_rows > y
+                        branches.enter_context(when(exists))
+                    offset = first + row_stride * y + channel + pixel_stride * x
+                    spec.epilogue.store(k, total.get(), offset, per_channel.__getitem__, None)
