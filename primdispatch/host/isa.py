@@ -24,7 +24,7 @@ class Isa:
     gemm_tiles: tuple[tuple[int, int], ...]
     peak_flops: float  # f32, one core: typical, since estimates only compare with each other
     narrowest_mask: int  # bytes of the smallest element that masked loads and stores take
-    pair_product: str | None  # LLVM's intrinsic that multiplies s16 and adds neighbours
+    pair_product: str | None  # assembly that multiplies s16, and adds neighbours to the sums
     # The CPU flag and the LLVM feature of VNNI, which sums four u8 x s8 products in each lane.
     vnni: tuple[str, str] | None
     has_vnni: bool = False  # on this CPU
@@ -32,6 +32,8 @@ class Isa:
     def __repr__(self) -> str:
         return self.name
 
+
+_X86_PAIRS = "vpmaddwd $3, $2, $1; vpaddd $1, $0, $0"
 
 # Widest first, which is the order of dispatch.
 _TABLE = (
@@ -47,7 +49,7 @@ _TABLE = (
         gemm_tiles=((6, 4), (7, 3), (7, 2), (8, 1)),
         peak_flops=140e9,
         narrowest_mask=1,
-        pair_product="x86.avx512.pmaddw.d.512",
+        pair_product=_X86_PAIRS,
         vnni=("avx512_vnni", "+avx512vnni"),
     ),
     Isa(
@@ -62,7 +64,7 @@ _TABLE = (
         gemm_tiles=((6, 2), (4, 3), (8, 1)),
         peak_flops=80e9,
         narrowest_mask=4,
-        pair_product="x86.avx2.pmadd.wd",
+        pair_product=_X86_PAIRS,
         vnni=("avx_vnni", "+avxvnni"),
     ),
     Isa(

@@ -192,8 +192,8 @@ class Builder:
     def load_raw(self, pointer: Ptr, lanes: Lanes = None, count: int | None = None) -> Vector:
         """A vector of the stored bits. It may have another length than the ISA's."""
         zero = Vector(self.code, "zeroinitializer", pointer.element, count)
-        if self._is_short(pointer, lanes, zero):
-            assert isinstance(lanes, int)
+        is_slow = pointer.itemsize < self.isa.narrowest_mask  # a mask would go lane by lane
+        if is_slow and isinstance(lanes, int) and lanes < zero.count:
             first = self.load_raw(pointer, count=lanes)
             picks = [min(lane, lanes) for lane in range(zero.count)]
             return first.picked(picks, first.named("zeroinitializer"))
@@ -203,8 +203,8 @@ class Builder:
         return zero.named(self.code.intrinsic(zero.type, name, *arguments))
 
     def store_raw(self, pointer: Ptr, value: Vector, lanes: Lanes = None) -> None:
-        if self._is_short(pointer, lanes, value):
-            assert isinstance(lanes, int)
+        # Without mask registers, even the masked stores that exist are slow on AMD's cores.
+        if isinstance(lanes, int) and lanes < value.count and self.isa.narrowest_mask > 1:
             value = value.picked(range(lanes))
         if (mask := _mask(lanes, value)) is None:
             self.code.body.append(f"store {value}, {pointer}, align 1")
@@ -277,11 +277,6 @@ class Builder:
         lanes = ", ".join(f"i32 {lane}" for lane in range(self.lanes))
         test = f"icmp {predicate} <{self.lanes} x i32> <{lanes}>, {bounds.ref}"
         return Mask(self.code, self.code.assign(test))
-
-    def _is_short(self, pointer: Ptr, lanes: Lanes, vector: Vector) -> bool:
-        """Whether a shorter vector should stand in for a mask that would go lane by lane."""
-        is_partial = isinstance(lanes, int) and lanes < vector.count
-        return is_partial and pointer.itemsize < self.isa.narrowest_mask
 
 
 def _mask(lanes: Lanes, vector: Vector) -> str | None:

@@ -71,6 +71,15 @@ class Vector(Value):
         """Call one that gives a vector of this type."""
         return self.named(self.code.intrinsic(self.type, name, *map(str, operands)))
 
+    def updated_by(self, assembly: str, a: Vector, b: Vector) -> Self:
+        """In the assembly, $0 is this vector, $1 a spare register, and $2 and $3 the operands.
+
+        LLVM moves no load across it.
+        """
+        pair = f"{{ {self.type}, {self.type} }}"
+        call = f'call {pair} asm sideeffect "{assembly}", "=v,=&v,v,v,0"({a}, {b}, {self})'
+        return self.like(f"extractvalue {pair} {self.code.assign(call)}, 0")
+
     def picked(self, lanes: Sequence[int], other: Self | None = None) -> Vector:
         """Lane i of the result is lane `lanes[i]` of this vector followed by `other`."""
         picks = ", ".join(f"i32 {lane:d}" for lane in lanes)

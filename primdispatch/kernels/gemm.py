@@ -20,7 +20,14 @@ from primdispatch.jit.builder import Builder, Var
 from primdispatch.jit.values import Index, Int, Ptr
 from primdispatch.jit.vectors import IntVec
 from primdispatch.kernels.epilogue import DST, WEIGHTS, Epilogue
-from primdispatch.kernels.microkernel import MicroKernel, Stream, Sums, choose_rows, micro_kernel
+from primdispatch.kernels.microkernel import (
+    MicroKernel,
+    Stream,
+    Sums,
+    choose_rows,
+    micro_kernel,
+    row_words,
+)
 from primdispatch.kernels.panels import Panels
 from primdispatch.kernels.products import FLOATS, product_for
 from primdispatch.kernels.results import Channels, Results
@@ -30,6 +37,7 @@ from primdispatch.kernels.source import Reader, Source
 
 _SHORT_DEPTH = 128  # up to here, writing the result takes about as long as computing it
 _STREAMED_TILES = 20  # of a block at least: long rows are cheaper to fetch again than weights
+_CONVERTED_PIXELS = 48  # with fewer in a block, fetching the weights costs more than is saved
 _TASK_PRODUCTS = 1 << 19  # beside these, finding a task's place costs little
 _MOST_TASK_PRODUCTS = 1 << 31  # Ctrl-C waits for a whole task
 
@@ -42,6 +50,8 @@ class Gemm:
     panels: Panels  # of one group
     micro: MicroKernel
     epilogue: Epilogue
+    converts_first: bool  # a block's rows, for all its panels; else the micro-kernel does
+    prefetches_rows: bool  # only the first panel reads new rows, and it would wait for memory
 
     @property
     def isa(self) -> Isa:
@@ -56,8 +66,14 @@ class Gemm:
         first_panel = panel_block * k.arg("block_panels")
 
         reader, partial = Reader(k, self.source), k.scratch
-        rows_of = self.rows.locate(k, reader, partial + most * panels.width, block)
-        streams = list(self._result_streams(k, block))
+        spare = partial + most * panels.width
+        rows_of = self.rows.locate(
+            k, reader, spare + most * (self.micro.row_words * self.converts_first), block
+        )
+        if self.converts_first:
+            rows_of = self.micro.converted(k, reader, block.tiles, rows_of, spare)
+        unconverted = None if self.converts_first else reader
+        streams = list(self._streams(k, reader, block))
         for column, columns in panels.each(k, first_panel, first_panel + k.arg("block_panels")):
             vectors = ceil_div(columns, k.lanes)
             weights = self.panel(k, group, column, vectors)
@@ -66,22 +82,24 @@ class Gemm:
                 column_sums = weights + (panels.depth - 1) * vectors * k.lanes
                 finish = functools.partial(_less_offset, k, offset, column_sums, finish)
             self.micro.sweep(
-                k, vectors, weights, block.tiles, partial, rows_of, finish, streams, reader
+                k, vectors, weights, block.tiles, partial, rows_of, finish, streams, unconverted
             )
 
     def panel(self, k: Builder, group: Int, column: Index, vectors: int) -> Ptr:
         start = k.arg("weights_start") + group * self.panels.size
         return k.array(WEIGHTS) + (start + column * self.panels.depth)
 
-    def _result_streams(self, k: Builder, block: Block) -> Iterator[Stream]:
+    def _streams(self, k: Builder, reader: Reader, block: Block) -> Iterator[Stream]:
+        """The next block's memory, where this block would else end up waiting for it."""
         panels, dst = self.panels, k.array(DST, self.epilogue.dtype)
-        if (
-            panels.depth <= _SHORT_DEPTH
-            and (start := self.results.following(dst, block)) is not None
-        ):
-            per_turn = block.rows * panels.oc * self.micro.unroll * dst.itemsize
-            pace = ceil_div(per_turn, 4 * panels.count * panels.depth)
-            yield Stream(Var(start.typed("f32")), pace, ceil_div(pace, LINE_FLOATS))
+        following = [(self.results.following(dst, block), panels.oc)]
+        if self.prefetches_rows:
+            following.append((self.rows.following(reader, block), self.rows.run))
+        for start, values in following:
+            if panels.depth <= _SHORT_DEPTH and start is not None:
+                per_turn = block.rows * values * self.micro.unroll * start.itemsize
+                pace = ceil_div(per_turn, 4 * panels.count * panels.depth)
+                yield Stream(Var(start.typed("f32")), pace, ceil_div(pace, LINE_FLOATS))
 
 
 def _less_offset(
@@ -99,15 +117,23 @@ def _less_offset(
 
 
 def _cut(
-    p: Problem, source: Rows, panels: Panels, rows: int, l2_bytes: int, extent: Extent, threads: int
+    p: Problem,
+    source: Rows,
+    panels: Panels,
+    rows: int,
+    converted: int,
+    l2_bytes: int,
+    extent: Extent,
+    threads: int,
 ) -> Tasks:
-    """`panels` are those of one group."""
+    """`panels` are those of one group. Each pixel's row is first `converted` to so many words."""
     groups, pixels = p.groups, math.prod(extent)
     if p.kind == "matmul":
         groups, pixels = max(1, extent[0]), math.prod(extent[1:])
     tiles = max(1, ceil_div(pixels, rows))
     read = p.ic * min(p.taps, math.prod(p.strides)) * itemsize(p.src.dtype)
-    pixel_bytes = read + 4 * (panels.width + source.pixel_floats)
+    pixel_floats = panels.width + source.pixel_floats + converted
+    pixel_bytes = read + 4 * pixel_floats
     # Weights that stay in L2 need few rows to pay for them; others are fetched for each block.
     resident = 4 * panels.size <= 0.4 * l2_bytes
     worthwhile = max(16, _TASK_PRODUCTS // (rows * max(panels.size, 256))) if resident else 64
@@ -140,8 +166,17 @@ def _cut(
         "pixel_period": 1 if columns_outermost else columns,
         "column_period": pixel_blocks if columns_outermost else 1,
     }
-    scratch = block * (panels.width + source.pixel_floats) + source.task_floats
+    scratch = block * pixel_floats + source.task_floats
     return Tasks(pixel_blocks * columns, 4 * scratch, values)
+
+
+def _converted_words(p: Problem, target: Target, source: Rows, panels: Panels) -> int:
+    """Narrow panels would each spend a tenth of their time on converting the same rows again."""
+    words = row_words(panels.product, source.taps, source.run)
+    pays = panels.count > 1 and panels.width < 2 * LINE_FLOATS and source.taps > 0
+    room = min(target.l2_bytes, target.max_scratch // (2 * target.threads))
+    fits = 4 * words * _CONVERTED_PIXELS <= room
+    return words if p.src.dtype != panels.product.factor and pays and fits else 0
 
 
 def gemm_conf(
@@ -158,7 +193,8 @@ def gemm_conf(
     panels, groups = packing.of_one_group, packing.shape[0]
     group_pixels = p.pixels // groups if p.kind == "matmul" else p.pixels
     rows = choose_rows(isa, panels.vectors, group_pixels)
-    cut = functools.partial(_cut, p, source, panels, rows, target.l2_bytes)
+    converted = _converted_words(p, target, source, panels)
+    cut = functools.partial(_cut, p, source, panels, rows, converted, target.l2_bytes)
     tasks = cut(p.extent, target.threads)
     tiles = tasks.values["block_pixels"] // rows
     micro = micro_kernel(
@@ -168,13 +204,15 @@ def gemm_conf(
     pixels = round_up(group_pixels, rows) * groups
     per_result = panels.depth * micro.time_per_product(panels.vectors) + 2 * epilogue.operations + 4
     per_pixel = source.taps * isa.lanes * (3 * panels.count + 8 * bool(source.pixel_floats))
-    per_pixel += 3 * panels.count * panels.depth * (p.src.dtype != product.factor)
+    conversions = 1 if converted else panels.count * (p.src.dtype != product.factor)
+    per_pixel += 3 * conversions * panels.depth
     summary += f", tiles of {rows}x{min(panels.width, panels.padded_oc)}"
+    is_large = p.src_elements * itemsize(p.src.dtype) > 16 * target.l2_bytes
+    prefetches = is_large and panels.count > 1 and panels.depth <= _SHORT_DEPTH
+    kernel = Gemm(Source.of(p), source, results, panels, micro, epilogue, converted > 0, prefetches)
     return Conf(
         summary=f"{summary}, {product.name}" if product.is_integer else summary,
-        executor=GeneratedExecutor(
-            Gemm(Source.of(p), source, results, panels, micro, epilogue), cut
-        ),
+        executor=GeneratedExecutor(kernel, cut),
         packing=packing,
         packing_work=packing.packing_work(target.threads),
         work=Work(

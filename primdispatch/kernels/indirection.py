@@ -93,6 +93,9 @@ class Indirect:
 
         return rows_of
 
+    def following(self, reader: Reader, block: Block) -> None:
+        return None
+
     @contextlib.contextmanager
     def _kernel_rows(
         self, k: Builder, position: list[Var[Int]], source: Ptr

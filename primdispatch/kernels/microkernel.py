@@ -4,7 +4,8 @@
 
 A row is `taps` runs of `run` contiguous values, wherever the caller says that they are. The caller
 gives whole tiles, so it repeats a real row where it has too few. The destination is its business.
-Rows that are not yet in the product's form are converted, a little at a time, into a buffer in L1.
+Rows that are not yet in the product's form are converted: a little at a time, into a buffer in L1,
+or all at once by `converted`.
 """
 
 from collections.abc import Callable, Iterator, Sequence
@@ -56,6 +57,10 @@ class MicroKernel:
     def run(self) -> int:
         """In words."""
         return ceil_div(self.values, self.product.terms)
+
+    @property
+    def row_words(self) -> int:
+        return row_words(self.product, self.taps, self.values)
 
     @property
     def taps_per_chunk(self) -> int:
@@ -133,6 +138,29 @@ class MicroKernel:
                     else:
                         for n, total in enumerate(flat):
                             k.store(saved + n * k.lanes, total.get())
+
+    def converted(
+        self,
+        k: Builder,
+        reader: Reader,
+        tiles: Int,
+        rows_of: Callable[[Int, Int], list[Ptr]],
+        memory: Ptr,
+    ) -> Callable[[Int, Int], list[Ptr]]:
+        """Converts all the rows now, to `row_words` each. The result stands in for `rows_of`."""
+        product, pitch = self.product, self.row_words
+        load, width = product.loader(k, reader), product.terms * k.lanes
+
+        def words_of(tile: Int, tap: Int) -> list[Ptr]:
+            first = memory + (tile * (self.rows * pitch) + tap * self.run)
+            return [first + row * pitch for row in range(self.rows)]
+
+        with k.loop(tiles) as tile, k.loop(self.taps) as tap:
+            pairs = list(zip(rows_of(tile, tap), words_of(tile, tap), strict=True))
+            for at, count in k.pieces(self.values, width):
+                for row, words in pairs:
+                    k.store_raw(words.typed(product.factor) + at, load(row + at, count))
+        return words_of
 
     def zeros(self, k: Builder, vectors: int) -> list[list[Var[Vec]]]:
         return [[Var(k.zero) for _ in range(vectors)] for _ in range(self.rows)]
@@ -222,6 +250,11 @@ class MicroKernel:
 
 def values_of(totals: list[list[Var[Vec]]]) -> Sums:
     return [[total.get() for total in row] for row in totals]
+
+
+def row_words(product: Product, taps: int, values: int) -> int:
+    """Of a converted row, with room for a last whole vector. Rows then differ in cache set."""
+    return round_up(taps * ceil_div(values, product.terms), LINE_FLOATS) + LINE_FLOATS
 
 
 def choose_rows(isa: Isa, vectors: int, count: int) -> int:

@@ -70,7 +70,8 @@ def _pairs(k: Builder, x: Vec, weights: Vec, total: Vec) -> Vec:
     a, b = (factor.cast("bitcast", "i16", 2 * k.lanes) for factor in (x, weights))
     sums = total.bits()
     if k.isa.pair_product:
-        return (sums + sums.intrinsic(k.isa.pair_product, a, b)).as_bits()
+        # As one piece of assembly: LLVM would regroup it and load early, and then spill sums.
+        return sums.updated_by(k.isa.pair_product, a, b).as_bits()
     wide: Vector = a.cast("sext", "i32").apply("mul", b.cast("sext", "i32"))
     even, odd = (IntVec.of(wide.picked(range(first, 2 * k.lanes, 2))) for first in (0, 1))
     return (sums + (even + odd)).as_bits()

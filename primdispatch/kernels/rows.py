@@ -46,6 +46,9 @@ class Rows(Protocol):
     ) -> Callable[[Int, Int], list[Ptr]]:
         """Prepare the block. The result gives the runs of (tile, tap)."""
 
+    def following(self, reader: Reader, block: Block) -> Ptr | None:
+        """Where the next block's rows start, if they lie in one piece."""
+
 
 @attrs.frozen
 class Consecutive:
@@ -71,3 +74,6 @@ class Consecutive:
             return [corner + (tile * rows + m).at_most(last) * stride for m in range(rows)]
 
         return rows_of
+
+    def following(self, reader: Reader, block: Block) -> Ptr | None:
+        return reader.array + (block.first + block.count) * self.run if self.groups == 1 else None

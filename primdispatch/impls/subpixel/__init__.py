@@ -53,6 +53,9 @@ class _NoRows:
     ) -> Callable[[Int, Int], list[Ptr]]:
         return lambda tile, tap: []
 
+    def following(self, reader: Reader, block: Block) -> None:
+        return None
+
 
 def _part_conf(p: Problem, target: Target, isa: Isa, part: Part, is_alone: bool) -> Conf:
     conv, _ = convolution_of(p, part)
