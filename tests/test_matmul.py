@@ -106,10 +106,11 @@ def test_a_plan_copies_the_weights_and_serves_other_shapes():
         assert_close(plan.for_shape(a.shape)(a), oracle.matmul(a, B) + bias)
 
 
-def test_one_row_takes_the_vector_path():
-    w = np.ones((1024, 1024), "float32")
-    assert algorithm_of(pdx.plan_matmul(w[:1], w).impl) == "gemv"
-    assert algorithm_of(pdx.plan_matmul(w, w).impl) == "gemm"
+@pytest.mark.parametrize("entry", entries("gemv", of=Product))
+def test_one_row_takes_the_vector_path(entry):
+    w, isa = np.ones((1024, 1024), "float32"), entry.partition(":")[2]
+    assert pdx.plan_matmul(w[:1], w, max_isa=isa).impl == entry
+    assert algorithm_of(pdx.plan_matmul(w, w, max_isa=isa).impl) == "gemm"
 
 
 def test_tensors_in_give_a_tensor_out():
