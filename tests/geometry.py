@@ -68,7 +68,7 @@ def _family(
 _FAMILIES = {
     "any": {},
     "planar": {"channels": [(3, 3), (1, 1), (1, 4), (3, 1), (2, 5), (3, 8)], "groups": (1, 1, 3)},
-    "depthwise": {"channels": [(1, 1), (1, 1), (1, 2), (1, 3)], "groups": (19, 2, 8, 16, 35)},
+    "depthwise": {"channels": [(1, 1), (1, 1), (1, 2), (1, 3)], "groups": (19, 2, 8, 16, 64, 35)},
     "grouped": {"channels": [(4, 4), (2, 2), (8, 8), (4, 2), (2, 4), (3, 3)], "groups": (5, 2, 8)},
     "winograd": {"ranks": (2,), "groups": (1,), "taps": (3,), "steps": _ONE},
     "fft": {"channels": [(2, 3), (1, 1), (4, 2)], "taps": (7, 1, 4, 12)},

@@ -62,14 +62,19 @@ def assert_same(actual, expected):
 
 
 class Margins:
-    """Places arrays between margins that spoil a result if read, and must not be written."""
+    """Places arrays between margins that spoil a result if read, and must not be written.
 
-    def __init__(self, filler=np.nan):
-        self._filler, self._buffers = filler, []
+    `starts` gives each array's distance in bytes from the start of a cache line.
+    """
+
+    def __init__(self, filler=np.nan, starts=None):
+        self._filler, self._starts, self._buffers = filler, starts, []
 
     def __call__(self, values):
         filler = 77 if is_integer(values.dtype) else self._filler
-        buffer = np.full(values.size + 2 * _MARGIN, filler, values.dtype)
+        buffer = np.full(values.size + 2 * _MARGIN + 64, filler, values.dtype)
+        skipped = (next(self._starts) - buffer.ctypes.data) % 64 if self._starts else 0
+        buffer = buffer[skipped // values.itemsize :][: values.size + 2 * _MARGIN]
         self._buffers.append((buffer, buffer[:_MARGIN].tobytes()))
         inside = buffer[_MARGIN:-_MARGIN].reshape(values.shape)
         inside[...] = values

@@ -1,10 +1,13 @@
 """What `conv` takes for arrays and options, and what it gives back."""
 
+import itertools
+
 import ml_dtypes
 import numpy as np
 import oracle
 import pytest
 from cases import assert_close, entries, normal, typical
+from layers import Margins
 
 import primdispatch as pdx
 
@@ -55,6 +58,18 @@ def test_any_view_serves_as_any_array(entry, kind):
     fused = {"post_ops": [pdx.Sum(), pdx.Binary("mul")], "operands": [operand]}
     assert pdx.conv(x, w, b, groups=case.groups, out=out, impl=entry, **fused) is out
     assert_close(out, (sums + old) * operand)
+
+
+@pytest.mark.parametrize("entry", entries("depthwise"))
+@pytest.mark.parametrize("window", [{}, {"stride": (2, 2)}, {"dilation": (1, 2)}], ids=str)
+@pytest.mark.parametrize("size", [(7, 14), (1, 9)])  # with one row, threads share the channels
+def test_arrays_may_start_anywhere_in_a_cache_line(entry, window, size):
+    fused = ("sum", ("mul", "full"), ("add", "channel"))
+    case = typical(entry, 144, size).but(channels_last=True, post_ops=fused, **window)
+    for starts in ([0], [4], [16], [60], [0, 32], [48, 0, 20]):
+        margins = Margins(filler=-77, starts=itertools.cycle(starts))
+        case.check(place=margins, impl=entry, threads=2)
+        margins.assert_untouched()
 
 
 @pytest.mark.parametrize("entry", entries())

@@ -8,7 +8,7 @@ from primdispatch.core.post_ops import Step, apply_steps
 from primdispatch.core.problem import Problem
 from primdispatch.jit.builder import Builder, Lanes
 from primdispatch.jit.storage import as_floats
-from primdispatch.jit.values import Index
+from primdispatch.jit.values import Index, Ptr
 from primdispatch.jit.vector_math import VectorMath
 from primdispatch.jit.vectors import IntVec, Vec
 
@@ -51,10 +51,21 @@ class Epilogue:
         per_channel: Callable[[int], Vec],
         lanes: Lanes,
     ) -> None:
-        """`offset` is in the destination, and so in full operands too.
+        """`offset` is in the destination, and so in full operands too."""
+        result = self.result(k, sums, lambda array: k.load(array + offset, lanes), per_channel)
+        k.store(k.array(DST, self.dtype) + offset, result, lanes)
 
-        `per_channel` reads the lanes' values from the one of `per_channel_arrays` that it is given,
-        as f32 or, for an integer bias, as if they were.
+    def result(
+        self,
+        k: Builder,
+        sums: Vec | IntVec,
+        per_output: Callable[[Ptr], Vec],
+        per_channel: Callable[[int], Vec],
+    ) -> Vec | IntVec:
+        """`per_output` reads the lanes' values from an array that is laid out as the destination.
+
+        `per_channel` reads them from the one of `per_channel_arrays` that it is given, as f32 or,
+        for an integer bias, as if they were.
         """
 
         def read(step: Step, index: int) -> Vec:
@@ -62,7 +73,7 @@ class Epilogue:
             if step.source == "channel":
                 return per_channel(position)
             array = k.array(position, step.dtype or "f32")
-            return k.broadcast(array) if step.source == "scalar" else k.load(array + offset, lanes)
+            return k.broadcast(array) if step.source == "scalar" else per_output(array)
 
         if self.is_integer and isinstance(sums, Vec) and (self.has_bias or not self.steps):
             sums = sums.to_integers()
@@ -74,7 +85,7 @@ class Epilogue:
         )
         if self.steps:
             sums = apply_steps(VectorMath(k), as_floats(sums), self.steps, parameters, read)
-        k.store(k.array(DST, self.dtype) + offset, sums, lanes)
+        return sums
 
     def store_channels(
         self, k: Builder, sums: Vec | IntVec, pixel: Index, channel: Index, lanes: Lanes

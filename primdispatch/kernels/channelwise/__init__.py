@@ -6,13 +6,13 @@ import itertools
 import attrs
 
 from primdispatch.core.cost import Work
-from primdispatch.core.counting import LINE_FLOATS, ceil_div, even_block, round_up, useful_threads
+from primdispatch.core.counting import ceil_div, even_block, round_up, useful_threads
 from primdispatch.core.implementation import Conf, Target
 from primdispatch.core.problem import Extent, Problem, Triple
 from primdispatch.core.types import itemsize
 from primdispatch.host.isa import Isa
 from primdispatch.kernels.channelwise.boxes import HELD_TAPS, Boxes
-from primdispatch.kernels.channelwise.packing import Lanewise, Overlapping
+from primdispatch.kernels.channelwise.packing import Lanewise
 from primdispatch.kernels.channelwise.sliding import Sliding
 from primdispatch.kernels.epilogue import Epilogue
 from primdispatch.kernels.runner import GeneratedExecutor, Tasks
@@ -119,8 +119,7 @@ def _sliding(p: Problem, target: Target, isa: Isa, spacing: Triple | None) -> tu
 
 def _suits_boxes(p: Problem, isa: Isa) -> bool:
     return (
-        isa.lanes < LINE_FLOATS
-        and p.ic == p.oc == 1
+        p.ic == p.oc == 1
         and p.groups > isa.lanes
         and p.kernel[0] == 1
         and max(p.kernel) <= _MAX_BOX_KERNEL
@@ -132,10 +131,13 @@ def _suits_boxes(p: Problem, isa: Isa) -> bool:
 
 def _boxes(p: Problem, isa: Isa, spacing: Triple | None) -> tuple[Boxes, float]:
     """The sums fill the registers that the weights leave; a stride leaves them less to share."""
-    rows, columns = 2, 4 if p.taps > HELD_TAPS else 3 if p.strides[1:] == (1, 1) else 2
-    if p.out_size[1] == 1:
+    height, is_dense, is_roomy = p.out_size[1], p.strides[1:] == (1, 1), isa.registers > 16
+    rows, columns = 2, 4 if is_roomy or p.taps > HELD_TAPS else 3 if is_dense else 2
+    if height == 1:
         rows, columns = 1, 2 * columns
-    packing, epilogue = Overlapping(isa, p.weights_shape, "f32"), Epilogue.of(p)
+    elif is_roomy and is_dense and p.taps <= HELD_TAPS and round_up(height, 4) <= 1.15 * height:
+        rows = 4
+    packing, epilogue = Lanewise(isa, p.weights_shape, "f32"), Epilogue.of(p)
     kernel = Boxes(Source.of(p), packing, p.strides, p.dilation, rows, columns, epilogue, spacing)
     others = 3 * len(kernel.readers(1)) * len(kernel.readers(2)) + p.taps + 10
     return kernel, 1 + 0.4 * others / (rows * columns * p.taps)

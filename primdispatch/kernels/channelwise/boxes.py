@@ -1,24 +1,25 @@
-"""The depthwise kernel for vectors that are narrower than a cache line.
+"""The depthwise kernel for small windows.
 
-It holds the sums of a small box of pixels, and runs through their channels in the order of memory.
-Sliding along a row would use a part of each line, and lose the rest before it came back for it.
+It holds the sums of a small box of pixels, and runs through their channels in the order of memory,
+which suits the caches and their prefetchers better than sliding along a row does.
 """
 
 import contextlib
 import itertools
-from collections.abc import Container
+from collections.abc import Callable, Container
 
 import attrs
 
 from primdispatch.core.counting import round_up
 from primdispatch.core.problem import Triple
 from primdispatch.host.isa import Isa
-from primdispatch.jit.builder import Builder, Var
+from primdispatch.jit.builder import Builder, Lanes, Var
 from primdispatch.jit.values import Int, Ptr
-from primdispatch.jit.vectors import Vec
-from primdispatch.kernels.channelwise.packing import Overlapping
+from primdispatch.jit.vectors import Mask, Vec
+from primdispatch.kernels.channelwise.alignment import may_align, shift_onto_lines
+from primdispatch.kernels.channelwise.packing import Lanewise
 from primdispatch.kernels.channelwise.places import Block, outputs_from
-from primdispatch.kernels.epilogue import Epilogue
+from primdispatch.kernels.epilogue import DST, Epilogue
 from primdispatch.kernels.source import Reader, Source
 from primdispatch.kernels.tasks import readers
 
@@ -30,7 +31,7 @@ class Boxes:
     """The last vector may overlap the one before it, and those outputs are then stored twice."""
 
     source: Source
-    packing: Overlapping
+    packing: Lanewise
     strides: Triple
     dilation: Triple
     rows: int
@@ -47,6 +48,12 @@ class Boxes:
         return self.packing.shape[0]
 
     @property
+    def aligns(self) -> bool:
+        """It takes masked stores, which are slow without mask registers."""
+        has_masks = self.isa.narrowest_mask == 1
+        return has_masks and may_align(self.source, self.packing, self.epilogue, least_vectors=4)
+
+    @property
     def padding_values(self) -> int:
         """In scratch, where they stand in for a row of a box's source."""
         return round_up((max(self.readers(2)) + 1) * self.channels, self.isa.lanes)
@@ -57,13 +64,23 @@ class Boxes:
 
     def emit(self, k: Builder) -> None:
         block, reader = Block.of(k, self.packing.vectors), Reader(k, self.source)
+        shift = shift_onto_lines(k, reader, self.strides) if self.aligns else k.integer(0)
+        wraps = block.first_vector.equals(0) & (shift > 0)
+        first = k.select(wraps, k.integer(1), block.first_vector)
         with k.loop(block.row_stop, block.first_row, self.rows) as y:
             lines = self._lines(k, reader, block, y)
             with k.loop(block.x + block.columns, block.x, self.columns) as x:
                 box = _Box(k, self, reader, lines, block, y, x)
                 for is_plain in (False,) if self.epilogue.is_long else k.either(box.is_plain):
-                    with k.loop(block.vector_stop, block.first_vector) as vector:
-                        box.emit(vector, is_plain)
+                    with k.loop(block.vector_stop, first) as vector:
+                        channel = vector * k.lanes - shift
+                        if self.channels % k.lanes:
+                            channel = channel.at_most(self.channels - k.lanes)
+                        box.emit([(channel, None)], is_plain)
+                if self.aligns:
+                    with k.when(wraps):  # one vector takes the channels left over at both ends
+                        head = (0 - shift, k.lanes_from(shift))
+                        box.emit([head, (self.channels - shift, k.first_lanes(shift))], False)
 
     def _lines(
         self, k: Builder, reader: Reader, block: Block, y: Int
@@ -103,19 +120,27 @@ class _Box:
         self.is_plain = (self.left >= 0) & (self.left + max(spec.readers(2)) < k.arg("in_w"))
         self.is_plain &= (self.real_rows >= spec.rows) & (self.real_columns >= spec.columns)
 
-    def emit(self, vector: Int, is_plain: bool) -> None:
-        """A plain box has all its outputs, and no column of padding."""
+    def emit(self, pieces: list[tuple[Int, Mask | None]], is_plain: bool) -> None:
+        """One vector of channels, whose pieces are each (the channel of lane 0, their lanes).
+
+        A plain box has all its outputs, and no column of padding.
+        """
         k, spec, (height, width) = self.k, self.spec, self.spec.packing.shape[4:]
         when = contextlib.nullcontext if is_plain else k.when
-        channel = vector * k.lanes
-        if spec.channels % k.lanes:
-            channel = channel.at_most(spec.channels - k.lanes)
-        start = self.outputs.weights + vector * (height * width * k.lanes)
+
+        def load(pixel: Ptr, read: Callable[[Ptr, Lanes], Vec] = k.load) -> Vec:
+            vector = k.zero
+            for channel, lanes in pieces:
+                piece = read(pixel + channel, lanes)
+                vector = piece if lanes is None else lanes.select(piece, vector)
+            return vector
+
+        tap_stride = spec.packing.vectors * k.lanes
         taps = list(itertools.product(range(height), range(width)))
 
         def weights_of(columns: Container[int]) -> dict[tuple[int, int], Vec]:
             return {
-                (dy, dx): k.load(start + (dy * width + dx) * k.lanes)
+                (dy, dx): load(self.outputs.weights + (dy * width + dx) * tap_stride)
                 for dy, dx in taps
                 if dx in columns
             }
@@ -126,17 +151,24 @@ class _Box:
             with when((self.left + column).within(k.arg("in_w"))):
                 weights = held or weights_of({dx for _, dx in column_hits})
                 for row, row_hits in spec.readers(1).items():
-                    pixel = self.reader.load(self.sources[row] + channel + column * spec.channels)
+                    pixel = load(self.sources[row] + column * spec.channels, self.reader.load)
                     for (y, dy), (x, dx) in itertools.product(row_hits, column_hits):
                         sums[y][x].set(pixel.fma(weights[dy, dx], sums[y][x].get()))
 
         first, row_stride, pixel_stride, _ = self.outputs
-        per_channel = {at: k.load(k.array(at) + channel) for at in spec.epilogue.per_channel_arrays}
+        per_channel = {at: load(k.array(at)) for at in spec.epilogue.per_channel_arrays}
+
+        def store(total: Vec, pixel: Int) -> None:
+            result = spec.epilogue.result(
+                k, total, lambda array: load(array + pixel), per_channel.__getitem__
+            )
+            for channel, lanes in pieces:
+                k.store(k.array(DST, spec.epilogue.dtype) + pixel + channel, result, lanes)
+
         for y, row_sums in enumerate(sums):
             with contextlib.ExitStack() as branches:
                 for x, total in enumerate(row_sums):
                     if x or y:
                         exists = self.real_columns > x if x else self.real_rows > y
                         branches.enter_context(when(exists))
-                    offset = first + row_stride * y + channel + pixel_stride * x
-                    spec.epilogue.store(k, total.get(), offset, per_channel.__getitem__, None)
+                    store(total.get(), first + row_stride * y + pixel_stride * x)

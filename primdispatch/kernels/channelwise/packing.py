@@ -45,27 +45,3 @@ class Lanewise:
         runs[:, :whole, :run] = channels[:, : whole * run].reshape(len(channels), whole, run)
         runs[:, -1, :rest] = channels[:, whole * run :]
         flush_subnormals(packed, self.dtype)
-
-
-@attrs.frozen
-class Overlapping:
-    """Depthwise weights as [vector][tap][lane]. The last vector ends with the last channel."""
-
-    isa: Isa
-    shape: Shape
-    dtype: str
-
-    @property
-    def vectors(self) -> int:
-        return ceil_div(self.shape[0], self.isa.lanes)
-
-    @property
-    def size(self) -> int:
-        return self.vectors * math.prod(self.shape[3:]) * self.isa.lanes
-
-    def pack(self, weights: Array, packed: Array, threads: int) -> None:
-        lanes, channels = self.isa.lanes, weights.reshape(self.shape[0], -1)
-        vectors = packed.reshape(self.vectors, -1, lanes).mT
-        vectors[:-1] = channels[: (self.vectors - 1) * lanes].reshape(vectors[:-1].shape)
-        vectors[-1] = channels[-lanes:]
-        flush_subnormals(packed, self.dtype)

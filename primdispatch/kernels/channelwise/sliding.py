@@ -16,13 +16,12 @@ from primdispatch.host.isa import Isa
 from primdispatch.jit.builder import Builder, Lanes, Var
 from primdispatch.jit.values import Index, Int, Ptr
 from primdispatch.jit.vectors import Vec
+from primdispatch.kernels.channelwise.alignment import may_align, shift_onto_lines
 from primdispatch.kernels.channelwise.packing import Lanewise
 from primdispatch.kernels.channelwise.places import Block, outputs_from
 from primdispatch.kernels.epilogue import DST, Epilogue
 from primdispatch.kernels.source import Reader, Source
 from primdispatch.kernels.tasks import readers
-
-_MIN_VECTORS_TO_ALIGN = 4  # aligning costs one more vector, which many taps make dear
 
 
 @attrs.frozen
@@ -47,20 +46,9 @@ class Sliding:
 
     @property
     def aligns(self) -> bool:
-        """Whether the vectors of channels may be shifted so that each lies in one cache line.
-
-        NumPy's arrays usually start 16 bytes into a line, which makes this kernel a third slower.
-        """
-        groups, oc, ic = self.packing.shape[:3]
+        """It costs a whole vector more, which many taps make dear."""
         taps = math.prod(self.packing.shape[3:])
-        vectors, rest = divmod(groups, self.isa.lanes)
-        is_wide = self.source.dtype == self.epilogue.dtype == "f32"
-        return (
-            is_wide
-            and ic == oc == 1
-            and not rest
-            and vectors >= _MIN_VECTORS_TO_ALIGN * (1 + taps // 20)
-        )
+        return may_align(self.source, self.packing, self.epilogue, 4 * (1 + taps // 20))
 
     @property
     def output_step(self) -> int:
@@ -77,8 +65,7 @@ class Sliding:
         reader = Reader(k, self.source)
         zeros = reader.padding(k.stack(1), k.lanes)
         if self.aligns:
-            # With a stride, the source is the larger array.
-            shift = k.address(reader.array if self.strides[2] > 1 else k.array(DST)) // 4 % k.lanes
+            shift = shift_onto_lines(k, reader, self.strides)
             stop = k.select(stop.equals(self.packing.vectors) & (shift > 0), stop + 1, stop)
 
         with (

@@ -1,0 +1,24 @@
+"""Shifting the vectors of channels so that each lies in one cache line.
+
+NumPy's arrays usually start inside a line, which makes a channel-wise kernel a third slower.
+"""
+
+from primdispatch.core.problem import Triple
+from primdispatch.jit.builder import Builder
+from primdispatch.jit.values import Int
+from primdispatch.kernels.channelwise.packing import Lanewise
+from primdispatch.kernels.epilogue import DST, Epilogue
+from primdispatch.kernels.source import Reader, Source
+
+
+def may_align(source: Source, packing: Lanewise, epilogue: Epilogue, least_vectors: int) -> bool:
+    """The channels left over at both ends cost extra, which too few vectors do not repay."""
+    groups, oc, ic = packing.shape[:3]
+    vectors, rest = divmod(groups, packing.isa.lanes)
+    is_wide = source.dtype == epilogue.dtype == "f32"
+    return is_wide and ic == oc == 1 and not rest and vectors >= least_vectors
+
+
+def shift_onto_lines(k: Builder, reader: Reader, strides: Triple) -> Int:
+    """In lanes. It suits the destination, unless a stride makes the source the larger array."""
+    return k.address(reader.array if strides[2] > 1 else k.array(DST)) // 4 % k.lanes
