@@ -135,12 +135,11 @@ class _Box:
                 vector = piece if lanes is None else lanes.select(piece, vector)
             return vector
 
-        tap_stride = spec.packing.vectors * k.lanes
         taps = list(itertools.product(range(height), range(width)))
 
         def weights_of(columns: Container[int]) -> dict[tuple[int, int], Vec]:
             return {
-                (dy, dx): load(self.outputs.weights + (dy * width + dx) * tap_stride)
+                (dy, dx): load(self.outputs.weights + (dy * width + dx) * spec.packing.pitch)
                 for dy, dx in taps
                 if dx in columns
             }

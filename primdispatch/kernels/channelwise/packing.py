@@ -6,7 +6,7 @@ import attrs
 
 from primdispatch.arrays.buffers import Shape
 from primdispatch.arrays.executor import flush_subnormals
-from primdispatch.core.counting import ceil_div
+from primdispatch.core.counting import LINE_FLOATS, ceil_div
 from primdispatch.desc.dtypes import Array
 from primdispatch.host.isa import Isa
 
@@ -32,13 +32,19 @@ class Lanewise:
         return ceil_div(self.shape[0], self.groups_per_vector) * self.vectors_per_group
 
     @property
+    def pitch(self) -> int:
+        """An odd number of cache lines, so that a vector's taps fall into different sets."""
+        return (ceil_div(self.vectors * self.isa.lanes, LINE_FLOATS) | 1) * LINE_FLOATS
+
+    @property
     def size(self) -> int:
-        return math.prod(self.shape[2:]) * self.vectors * self.isa.lanes
+        return math.prod(self.shape[2:]) * self.pitch
 
     def pack(self, weights: Array, packed: Array, threads: int) -> None:
         groups, oc = self.shape[:2]
         channels = weights.transpose(3, 4, 5, 2, 0, 1).reshape(-1, groups * oc)
-        runs = packed.reshape(len(channels), -1, self.vectors_per_group * self.isa.lanes)
+        used = packed.reshape(-1, self.pitch)[:, : self.vectors * self.isa.lanes]
+        runs = used.reshape(len(channels), -1, self.vectors_per_group * self.isa.lanes)
         run = self.groups_per_vector * oc
         whole, rest = divmod(groups * oc, run)
         packed[...] = 0

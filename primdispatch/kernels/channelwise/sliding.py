@@ -231,7 +231,7 @@ class _Strip:
     def _weights(self, first_tap: tuple[Index, Index, Index], height: int, width: int) -> list[Vec]:
         """The pass's weights, as [ky][kx][ic]."""
         k, (kz, ky, kx) = self.k, first_tap
-        stride = self.spec.packing.vectors * k.lanes
+        stride = self.spec.packing.pitch
         lanes = self.channels.target_lanes if self.spec.aligns else None
         tap = (kz * self.kernel[1] + ky) * self.kernel[2] + kx
         corner = self.weights + (tap * (self.ic * stride) + self.channels.weights)
