@@ -3,7 +3,6 @@
 NumPy's arrays usually start inside a line, which makes a channel-wise kernel a third slower.
 """
 
-from primdispatch.core.problem import Triple
 from primdispatch.jit.builder import Builder
 from primdispatch.jit.values import Int
 from primdispatch.kernels.channelwise.packing import Lanewise
@@ -19,6 +18,6 @@ def may_align(source: Source, packing: Lanewise, epilogue: Epilogue, least_vecto
     return is_wide and ic == oc == 1 and not rest and vectors >= least_vectors
 
 
-def shift_onto_lines(k: Builder, reader: Reader, strides: Triple) -> Int:
-    """In lanes. It suits the destination, unless a stride makes the source the larger array."""
-    return k.address(reader.array if strides[2] > 1 else k.array(DST)) // 4 % k.lanes
+def shift_onto_lines(k: Builder, reader: Reader, loads_per_store: float) -> Int:
+    """In lanes. It can suit only one array, and a split store costs about three split loads."""
+    return k.address(reader.array if loads_per_store > 3 else k.array(DST)) // 4 % k.lanes

@@ -64,7 +64,8 @@ class Boxes:
 
     def emit(self, k: Builder) -> None:
         block, reader = Block.of(k, self.packing.vectors), Reader(k, self.source)
-        shift = shift_onto_lines(k, reader, self.strides) if self.aligns else k.integer(0)
+        loads = len(self.readers(1)) * len(self.readers(2)) / (self.rows * self.columns)
+        shift = shift_onto_lines(k, reader, loads) if self.aligns else k.integer(0)
         wraps = block.first_vector.equals(0) & (shift > 0)
         first = k.select(wraps, k.integer(1), block.first_vector)
         with k.loop(block.row_stop, block.first_row, self.rows) as y:

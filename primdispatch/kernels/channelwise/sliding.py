@@ -65,7 +65,7 @@ class Sliding:
         reader = Reader(k, self.source)
         zeros = reader.padding(k.stack(1), k.lanes)
         if self.aligns:
-            shift = shift_onto_lines(k, reader, self.strides)
+            shift = shift_onto_lines(k, reader, self.strides[2] ** 2)
             stop = k.select(stop.equals(self.packing.vectors) & (shift > 0), stop + 1, stop)
 
         with (
