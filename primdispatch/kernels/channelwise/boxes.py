@@ -6,7 +6,7 @@ which suits the caches and their prefetchers better than sliding along a row doe
 
 import contextlib
 import itertools
-from collections.abc import Callable, Container
+from collections.abc import Callable, Iterable
 
 import attrs
 
@@ -136,24 +136,24 @@ class _Box:
                 vector = piece if lanes is None else lanes.select(piece, vector)
             return vector
 
-        taps = list(itertools.product(range(height), range(width)))
-
-        def weights_of(columns: Container[int]) -> dict[tuple[int, int], Vec]:
+        def weights_of(columns: Iterable[int]) -> dict[int, list[Vec]]:
+            start, pitch = self.outputs.weights, spec.packing.pitch
             return {
-                (dy, dx): load(self.outputs.weights + (dy * width + dx) * spec.packing.pitch)
-                for dy, dx in taps
-                if dx in columns
+                dx: [load(start + (dy * width + dx) * pitch) for dy in range(height)]
+                for dx in columns
             }
 
-        held = weights_of(range(width)) if len(taps) <= HELD_TAPS else None
+        held = weights_of(range(width)) if height * width <= HELD_TAPS else {}
         sums = [[Var(k.zero) for _ in range(spec.columns)] for _ in range(spec.rows)]
         for column, column_hits in spec.readers(2).items():
+            weights = held | weights_of(dx for _, dx in column_hits if dx not in held)
+            if k.isa.registers > 16:  # with fewer, loading them again beats spilling them
+                held = weights
             with when((self.left + column).within(k.arg("in_w"))):
-                weights = held or weights_of({dx for _, dx in column_hits})
                 for row, row_hits in spec.readers(1).items():
                     pixel = load(self.sources[row] + column * spec.channels, self.reader.load)
                     for (y, dy), (x, dx) in itertools.product(row_hits, column_hits):
-                        sums[y][x].set(pixel.fma(weights[dy, dx], sums[y][x].get()))
+                        sums[y][x].set(pixel.fma(weights[dx][dy], sums[y][x].get()))
 
         first, row_stride, pixel_stride, _ = self.outputs
         per_channel = {at: load(k.array(at)) for at in spec.epilogue.per_channel_arrays}
