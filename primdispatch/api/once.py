@@ -55,7 +55,7 @@ def run_once(
     call.run_unpacked(call.views.src(source), kernel, offsets, target, views, values, as_described)
     if not as_described:
         call.views.write_back(target, result)
-    return returned(result, src, out)
+    return result if out is None and source is src else returned(result, src, out)
 
 
 def call_for(

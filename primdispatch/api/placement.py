@@ -16,6 +16,8 @@ ANYWHERE = object()  # as an engine: the array itself will decide
 
 
 def as_source(name: str, value: Any, engine: Any, *, detach: bool = False) -> Array:
+    if type(value) is np.ndarray:
+        return inputs.checked_real(name, value, value)
     array = _as_array(name, value, engine, detach)
     if type(array) is not np.ndarray and array.dtype not in COPIED_TYPES and array.dtype != "f8":
         raise InvalidArguments(f"{name} has dtype {array.dtype}, which no GPU kernel reads")
@@ -24,12 +26,14 @@ def as_source(name: str, value: Any, engine: Any, *, detach: bool = False) -> Ar
 
 def as_operand(name: str, value: Any, engine: Any) -> Array:
     """One of a type that no kernel reads, such as f64, goes by way of the host."""
+    if type(value) is np.ndarray:
+        return inputs.checked_real(name, value, value)
     array = _as_array(name, value, engine, detach=True)
     return array if type(array) is np.ndarray or array.dtype in COPIED_TYPES else on_host(array)
 
 
 def _as_array(name: str, value: Any, engine: Any, detach: bool) -> Array:
-    if type(value) is np.ndarray or not libraries.is_on_cuda(value):
+    if not libraries.is_on_cuda(value):
         return inputs.as_array(name, value, detach=detach)
     if inputs.is_tensor(value):
         inputs.check_gradient(name, value, detach)

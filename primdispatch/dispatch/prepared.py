@@ -1,5 +1,6 @@
 """From a descriptor's weights to those that an implementation packs."""
 
+import functools
 import math
 
 import attrs
@@ -32,7 +33,7 @@ class Prepared:
     def size(self) -> int:
         return self.inner.size
 
-    @property
+    @functools.cached_property
     def shape(self) -> tuple[int, ...]:
         groups, oc, ic, *kernel = self.inner.shape
         return (groups, *((ic, oc) if self.swapped else (oc, ic)), *kernel)

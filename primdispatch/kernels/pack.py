@@ -1,6 +1,5 @@
 """The generated code that packs weights of any type into panels."""
 
-import functools
 import math
 from collections.abc import Callable
 
@@ -27,23 +26,20 @@ READERS = {"goti": "transpose", "gtio": "copy", "goit": "transpose"}
 _ROWS_AHEAD = 16
 
 
-def pack_panels(
-    isa: Isa, product: Product, width: int, run: int, weights: Array, packed: Array, threads: int
-) -> None:
-    if weights.dtype not in _TYPES or not weights.flags.aligned:
-        weights = weights.astype(weights.dtype if weights.dtype in _TYPES else np.float32)
-    order = next(
-        (name for name, axes in _ORDERS.items() if weights.transpose(axes).flags.c_contiguous), ""
-    )
-    spec = Pack(isa, product, _TYPES[weights.dtype], READERS.get(order, "gather"))
-    steps = tuple(stride // weights.itemsize for stride in weights.strides)
-    _job(spec, weights.shape, steps, order, width, run, threads)(weights, packed)
+def packable(weights: Array) -> Array:
+    """Aligned, and of a type that the kernel reads."""
+    if weights.dtype in _TYPES and weights.flags.aligned:
+        return weights
+    return weights.astype(weights.dtype if weights.dtype in _TYPES else np.float32)
 
 
-@functools.lru_cache(maxsize=48)
-def _job(
-    spec: "Pack", shape: Shape, steps: Shape, order: str, width: int, run: int, threads: int
+def packer(
+    isa: Isa, product: Product, width: int, run: int, like: Array, threads: int
 ) -> Callable[[Array, Array], None]:
+    """A function of (weights, packed), for weights with the shape, type and strides of `like`."""
+    order = next((n for n, axes in _ORDERS.items() if like.transpose(axes).flags.c_contiguous), "")
+    spec = Pack(isa, product, _TYPES[like.dtype], READERS.get(order, "gather"))
+    shape, steps = like.shape, (stride // like.itemsize for stride in like.strides)
     values, task_bytes = spec.sizes(shape, order, width, run)
     values |= {f"step_{axis}": step for axis, step in zip("goidhw", steps, strict=True)}
     values |= {f"size_{axis}": size for axis, size in zip("dhw", shape[3:], strict=True)}

@@ -1,6 +1,7 @@
 """Weights packed for the micro-kernel: panels of a few vectors of output channels."""
 
-from collections.abc import Iterator
+import functools
+from collections.abc import Callable, Iterator
 
 import attrs
 
@@ -10,10 +11,14 @@ from primdispatch.core.counting import ceil_div, round_up
 from primdispatch.core.problem import Problem
 from primdispatch.desc.dtypes import Array
 from primdispatch.host.isa import Isa
+from primdispatch.host.lru import ByteLru
 from primdispatch.jit.builder import Builder
 from primdispatch.jit.values import Index, Int
-from primdispatch.kernels.pack import pack_panels
+from primdispatch.kernels.pack import packable, packer
 from primdispatch.kernels.products import Product
+
+# Single calls pack each time, and must not work out how each time. Each entry counts as 1.
+_packers: ByteLru[Callable[[Array, Array], None]] = ByteLru(48)
 
 
 @attrs.frozen(cache_hash=True)
@@ -73,7 +78,7 @@ class Panels:
         """The rows of a panel."""
         return self.runs * ceil_div(self.run, self.product.terms) + self.product.is_offset
 
-    @property
+    @functools.cached_property
     def size(self) -> int:
         return self.shape[0] * self.padded_oc * self.depth
 
@@ -95,5 +100,11 @@ class Panels:
         return Work(flops=10 * count, bytes=7 * self.size, threads=threads, calls=12)
 
     def pack(self, weights: Array, packed: Array, threads: int) -> None:
-        if self.size:
-            pack_panels(self.isa, self.product, self.width, self.run, weights, packed, threads)
+        if not self.size:
+            return
+        weights = packable(weights)
+        key = (self, weights.shape, weights.dtype, weights.strides, threads)
+        if (run := _packers.get(key)) is None:
+            run = packer(self.isa, self.product, self.width, self.run, weights, threads)
+            _packers.put(key, run, 1)
+        run(weights, packed)
