@@ -181,6 +181,15 @@ def test_check_gives_no_share_of_the_cpus_peak(capsys):
 
 
 @pytest.mark.opencl
+@pytest.mark.parametrize("command", ["explain", "check", "tune"])
+def test_the_command_line_names_the_entries_of_its_engine(capsys, command):
+    require(OPENCL)
+    flags = [f"--engine={OPENCL}", "--impl=direct", "--json"]
+    assert main([command, "mb1ic8ih6oc8kh1", *flags]) == 0
+    assert json.loads(capsys.readouterr().out)["problems"][0]["chosen"] == "direct:opencl"
+
+
+@pytest.mark.opencl
 def test_a_plan_pickles_and_serves_many_threads():
     require(OPENCL)
     plan = pickle.loads(pickle.dumps(pdx.plan_conv(X, W, engine=OPENCL)))

@@ -111,7 +111,8 @@ def _check(case: Case, runs: bool, dst_copies: float) -> None:
     desc, p = case.desc, case.problem
     if not (runs or case.attr.impl or case.attr.skip):  # asking takes ten times as long
         return
-    able = [c for c in walk.ask_all(impls.algorithms_for(p), p, case.attr) if can_run(c)]
+    listed = impls.algorithms_for(p, case.attr.engine)
+    able = list(filter(can_run, walk.ask_all(listed, p, case.attr)))
     if runs and able:
         copies = int(dst_copies * p.dst_elements * p.arithmetic.itemsize)
         free_memory.require(memory_needed(desc, case.attr, p, able) + copies, str(desc))

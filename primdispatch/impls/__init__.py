@@ -54,7 +54,7 @@ WEIGHTS_GRADIENT = (
 )
 
 
-def algorithms_for(p: Problem, engine: str | None = None) -> tuple[Algorithm, ...]:
+def algorithms_for(p: Problem, engine: str | None) -> tuple[Algorithm, ...]:
     """The gradient of the data is a deconvolution or a convolution, and takes that list."""
     if engine and engine != "cpu":
         return on_gpu.algorithms_for(p.kind, engine.partition(":")[0])
