@@ -183,6 +183,11 @@ class TestOneModule:
     def test_it_pickles(self, model, fast):
         assert_same(pickle.loads(pickle.dumps(fast))(X), model, X)
 
+    def test_format_1_loads_and_a_later_one_is_refused(self, model):
+        assert_same(optimized.restore(1, model, {"max_isa": "numpy"})(X), model, X)
+        with pytest.raises(pdx.InvalidArguments, match="format 99"):
+            optimized.restore(99, model, {})
+
     def test_a_wrong_input_gets_the_models_error(self, model, fast):
         with pytest.raises(RuntimeError, match="to have 4 channels, but got 5"):
             fast(torch.randn(1, 5, 6, 7))

@@ -35,12 +35,16 @@ def write(source: Form, weights: Array, bias: Array | None, options: Options) ->
     }
 
 
-def read(record: dict[str, Any]) -> tuple[Form, Array, Array | None, Options]:
-    if record["format"] != FORMAT:
+def check_format(what: str, stored: int, latest: int) -> None:
+    if stored > latest:
         raise InvalidArguments(
-            f"this plan was stored in format {record['format']}, but this release reads up to "
-            f"format {FORMAT}: upgrade primdispatch"
+            f"this {what} was stored in format {stored}, but this release reads up to "
+            f"format {latest}: upgrade primdispatch"
         )
+
+
+def read(record: dict[str, Any]) -> tuple[Form, Array, Array | None, Options]:
+    check_format("plan", record["format"], FORMAT)
     post_ops = [_POST_OPS[kind](**fields) for kind, fields in record["attr"]["post_ops"]]
     options = Options(
         record["operation"], record["keywords"], {**record["attr"], "post_ops": post_ops}

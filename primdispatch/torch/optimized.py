@@ -10,6 +10,7 @@ import torch
 from torch.utils import _pytree as pytree
 
 from primdispatch import InvalidArguments, PerformanceWarning
+from primdispatch.api.stored_plan import check_format
 from primdispatch.desc import checks
 from primdispatch.host.lru import ByteLru, fork_safe_lock
 from primdispatch.torch import threads
@@ -20,6 +21,7 @@ from primdispatch.torch.layer import checked_choices
 from primdispatch.torch.layouts import axes_by_stride
 from primdispatch.torch.weights import SharedLayers
 
+_FORMAT = 1  # of a pickle
 _CAPTURES_KEPT = 16
 _SIZES_KEPT = 1024  # whose guards need not be evaluated again
 _tracing = fork_safe_lock()  # PyTorch traces by patching its own globals
@@ -105,7 +107,7 @@ class Optimized(torch.nn.Module):  # type: ignore[misc]
         return self
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Optimized, (self._model, self._choices)
+        return restore, (_FORMAT, self._model, self._choices)
 
     def _capture(self, kind: Hashable, leaves: Sequence[Any], structure: Any) -> Capture | None:
         """None if the model cannot be exported."""
@@ -142,6 +144,12 @@ class Optimized(torch.nn.Module):  # type: ignore[misc]
         self._compiled = torch.compile(self._model.__call__, backend=backend)
         self._notes.append(f"It runs in pieces, on torch.compile: torch.export gave {failure}")
         warnings.warn(self._notes[-1], PerformanceWarning, stacklevel=1)
+
+
+def restore(stored_format: int, model: Any, choices: Mapping[str, Any]) -> Optimized:
+    """Stored pickles name this function, so it must keep its name and its module."""
+    check_format("model", stored_format, _FORMAT)
+    return Optimized(model, choices)
 
 
 def _kind(leaf: Any) -> Hashable:
