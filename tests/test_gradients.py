@@ -105,9 +105,11 @@ def test_the_datas_gradient_on_descriptors(tags, transposed):
     given, w, expected = (
         (X, oracle.swap_channels(W, 2), oracle.conv(X, W, **WINDOW)) if transposed else (DY, W, DX)
     )
-    diff_src = stored(np.full(expected.shape, np.nan), p.src_desc)
+    diff_src = stored(np.full(expected.shape, np.nan), p.diff_src_desc)
     p.execute(
-        diff_dst=stored(given, p.dst_desc), weights=stored(w, p.weights_desc), diff_src=diff_src
+        diff_dst=stored(given, p.diff_dst_desc),
+        weights=stored(w, p.weights_desc),
+        diff_src=diff_src,
     )
     assert_close(logical(diff_src), expected)
     assert p.impl != "reference:numpy"
@@ -120,7 +122,7 @@ def test_the_weights_gradient_on_descriptors(tags, transposed):
     p = build(descriptor(describe, "backward_weights", *tags))
     src, dst, expected = (DY, X, oracle.swap_channels(DW, 2)) if transposed else (X, DY, DW)
     dw, db = (
-        stored(np.full(W.shape, np.nan), p.weights_desc),
+        stored(np.full(W.shape, np.nan), p.diff_weights_desc),
         np.full(dst.shape[1], np.nan, "float32"),
     )
     p.execute(

@@ -117,9 +117,8 @@ def _outcome(results: list[Comparison]) -> Text:
     parts = []
     if judged:
         bounds = " or ".join(f"{tolerance:g}" for tolerance in sorted(tolerances) if tolerance)
-        kinds = ["the right integers"] * (0 in tolerances) + [f"within {bounds} of float64"] * bool(
-            bounds
-        )
+        kinds = ["the right integers"] * (0 in tolerances)
+        kinds += [f"within {bounds} of float64"] * bool(bounds)
         parts.append(f"{sum(judged)} of {len(judged)} results are {', or '.join(kinds)}")
     if refused := sum(not result.report.chosen for result in results):
         parts.append(f"no implementation for {refused} of {len(results)} problems")

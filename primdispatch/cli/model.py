@@ -110,10 +110,8 @@ def _fix_inputs(graph: Any, shapes: Sequence[str], batch: str | None) -> None:
         for dim in declared:
             if dim.dim_param in named:
                 fix(dim, 0)
-    if int(batch or 0) not in (
-        0,
-        *(declared[0].dim_value for declared in inputs.values() if declared),
-    ):
+    batches = {declared[0].dim_value for declared in inputs.values() if declared}
+    if int(batch or 0) not in (0, *batches):
         raise InvalidArguments(f"--mb cannot be {batch}: the batch of this model is fixed")
 
 

@@ -44,9 +44,7 @@ class Usage:
 
     one_call: bool = False  # the primitive serves a `conv` call, not a plan
     irregular_src: bool = False  # sliced, broadcast or of another type: it must be copied
-    irregular_dst: bool = (
-        False  # a matmul's batch axes are stored in another order than it works in
-    )
+    irregular_dst: bool = False  # a matmul's batch axes are not stored in its working order
 
 
 @attrs.frozen
@@ -75,7 +73,7 @@ class Problem:
     strides: Triple
     dilation: Triple
     pad_l: Triple  # negative crops
-    pad_r: Triple  # never negative: `out_size` already leaves out the unused cells
+    pad_r: Triple  # negative only in a deconvolution: `out_size` leaves out the unused cells
     padding_mode: str
     src: Tensor
     dst: Tensor

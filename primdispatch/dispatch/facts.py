@@ -97,7 +97,7 @@ def _changes(desc: Desc, attr: Attr, p: Problem) -> Iterable[str]:
     if any(desc.dilates):
         yield f"zero-based dilation {_by(desc.dilates)} -> {_by(p.spatial(p.dilation))}"
     if min(desc.padding_r) < 0 and not p.transposed:
-        yield (f"right padding {desc.padding_r} clamped to {p.spatial(p.pad_r)}, output size kept")
+        yield f"right padding {desc.padding_r} clamped to {p.spatial(p.pad_r)}, output size kept"
 
 
 def _options(attr: Attr, p: Problem, threads: int) -> Iterable[str]:

@@ -122,9 +122,8 @@ class Workload:
                 flat[start : start + _CHUNK] = values + np.copysign(gap, values) if gap else values
             else:
                 low, high = BYTE_RANGES.get(desc.dtype, (-1000, 1000))
-                flat[start : start + _CHUNK] = self._random.integers(low, high + 1, count) | bool(
-                    gap
-                )
+                integers = self._random.integers(low, high + 1, count)
+                flat[start : start + _CHUNK] = integers | 1 if gap else integers
         return array[..., :inner]
 
 
