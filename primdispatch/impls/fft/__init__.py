@@ -51,8 +51,13 @@ def _conf(p: Problem, target: Target, lengths: Triple, outputs: Triple) -> Conf:
     values = pairs * points * (p.in_channels + p.out_channels)
     per_point = 60 * (8 + math.log2(points))
     if packing.by_frequency:
-        mixing = gemm.blas_work(p.groups * points, 2 * pairs, 2 * p.ic, p.oc, 1).flops
-        mixed = 12 * values + 2 * points * channel_pairs
+        # Each band reads all the spectra, and the budget leaves a band few pairs of wide layers.
+        per_pair = 6 * p.arithmetic.itemsize * points * max(p.in_channels, p.out_channels)
+        per_band = max(1, target.max_scratch // (target.threads * per_pair))
+        bands = ceil_div(pairs, per_band)
+        rows = 2 * min(pairs, per_band)
+        mixing = gemm.blas_work(bands * p.groups * points, rows, 2 * p.ic, p.oc, 1).flops
+        mixed = 28 * values + 2 * bands * points * channel_pairs
     else:
         mixing, mixed = 0, 5 * pairs * points * channel_pairs
     copied = 8 * (p.src_elements + p.dst_elements) + 4 * values + mixed
