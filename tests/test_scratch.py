@@ -59,6 +59,17 @@ def test_channels_last_strides_are_not_copied():
     assert peak < x.nbytes / 2
 
 
+def test_a_gradient_copies_nothing_when_both_its_inputs_are_one_array():
+    x = np.ones((1, 1024, 512, 16), "float32")
+
+    def gram():
+        return pdx.conv_backward_weights(x, x, (16, 16, 1, 1), layout="nhwc")[0]
+
+    np.testing.assert_allclose(gram(), 1024 * 512, rtol=2e-5)
+    _, peak = traced(gram)
+    assert peak < x.nbytes / 2
+
+
 def test_ever_new_widths_take_no_more_memory_than_the_caches_count():
     """The caches drop entries by their own count, so it must not be too low."""
     w = np.ones((64, 3, 3, 3), "float32")

@@ -126,7 +126,8 @@ class Execution:
 
         def apart(array: Any) -> Any:
             """Outputs are written while inputs are still being read."""
-            return array.copy(order="K") if np.may_share_memory(stored(array), target) else array
+            overlaps = np.may_share_memory(stored(array), target) and not p.reads_only
+            return array.copy(order="K") if overlaps else array
 
         src, operands, staged_operands = apart(src), list(operands), []
         if np.may_share_memory(packed, target):
