@@ -7,13 +7,12 @@ from typing import Any
 
 import numpy as np
 
-from primdispatch.desc.dtypes import NAMES, NUMPY_DTYPES
+from primdispatch.desc.dtypes import NUMPY_DTYPES
 from primdispatch.errors import InvalidArguments
 from primdispatch.gpu.arrays import DeviceArray, Shape
 from primdispatch.gpu.device import Buffer, Unavailable, open_device, out_of_memory
 
 _DLPACK_CUDA = (2, 13)  # its own memory, and managed memory
-_TORCH_NAMES = {"bf16": "bfloat16"} | {n: d.name for d, n in NAMES.items() if n != "bf16"}
 
 
 def is_on_cuda(value: Any) -> bool:
@@ -61,7 +60,7 @@ def empty_like(src: DeviceArray, shape: Shape, dtype: np.dtype[Any], strides: Sh
     if torch is not None and isinstance(like, torch.Tensor):
         steps = [step // dtype.itemsize for step in strides]
         try:
-            kind = getattr(torch, _TORCH_NAMES[NAMES[dtype]])
+            kind = getattr(torch, dtype.name)
             tensor = like.new_empty_strided(shape, steps, dtype=kind)
         except torch.cuda.OutOfMemoryError:
             raise out_of_memory(queue.device.gpu, None, "in PyTorch's allocator") from None

@@ -55,6 +55,5 @@ def compile_triton(program: Program, capability: int) -> tuple[bytes, Any]:
     if not rewritten:
         return compiled.asm["cubin"], compiled.metadata
     backend = triton.compiler.make_backend(target)
-    return backend.make_cubin(
-        ptx, {}, backend.parse_options(options), capability
-    ), compiled.metadata
+    cubin = backend.make_cubin(ptx, {}, backend.parse_options(options), capability)
+    return cubin, compiled.metadata

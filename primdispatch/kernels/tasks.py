@@ -29,14 +29,3 @@ def positions_from(
                 advance(axis + 1)
 
     return position, advance
-
-
-def readers(
-    outputs: int, stride: int, taps: int, dilation: int
-) -> dict[int, list[tuple[int, int]]]:
-    """Along one axis of a tile: for each source offset, the (output, tap) pairs that read it."""
-    found: dict[int, list[tuple[int, int]]] = {}
-    for output in range(outputs):
-        for tap in range(taps):
-            found.setdefault(output * stride + tap * dilation, []).append((output, tap))
-    return dict(sorted(found.items()))

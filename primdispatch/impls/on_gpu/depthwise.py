@@ -10,7 +10,7 @@ from collections.abc import Sequence
 
 import attrs
 
-from primdispatch.core.counting import ceil_div, even_block
+from primdispatch.core.counting import ceil_div, even_block, readers
 from primdispatch.core.problem import Layout, Problem
 from primdispatch.core.reason import Refusal, unsupported
 from primdispatch.core.types import itemsize
@@ -72,11 +72,7 @@ class Depthwise:
 
 
 def _readers(axis: Axis, outputs: int, taps: int) -> dict[int, list[tuple[int, int]]]:
-    """For each source cell of a box, in order, the (output, tap) pairs that read it."""
-    readers: dict[int, list[tuple[int, int]]] = {}
-    for output, tap in itertools.product(range(outputs), range(taps)):
-        readers.setdefault(output * axis.stride + tap * axis.dilation, []).append((output, tap))
-    return dict(sorted(readers.items()))
+    return readers(outputs, axis.stride, taps, axis.dilation)
 
 
 class _WorkItem:
@@ -128,15 +124,15 @@ class _WorkItem:
             "first", self._image * image + z * plane + self._channel // layer.oc * channel
         )
         columns = [
-            (*width.padded(k, left + offset), readers)
-            for offset, readers in _readers(width, kernel.box[1], kernel.held[1]).items()
+            (*width.padded(k, left + offset), hits)
+            for offset, hits in _readers(width, kernel.box[1], kernel.held[1]).items()
         ]
-        for offset, row_readers in _readers(height, kernel.box[0], kernel.held[0]).items():
+        for offset, row_hits in _readers(height, kernel.box[0], kernel.held[0]).items():
             y, y_inside = height.padded(k, top + offset)
             start = k.let("row", first + y * line)
-            for x, x_inside, readers in columns:
+            for x, x_inside, hits in columns:
                 values = self._load(start + x * pixel, z_inside & y_inside & x_inside)
-                for (row, tap_y), (column, tap_x) in itertools.product(row_readers, readers):
+                for (row, tap_y), (column, tap_x) in itertools.product(row_hits, hits):
                     totals = self._sums.rows[row * kernel.box[1] + column]
                     for total, *pair in zip(totals, values, weights[tap_y, tap_x], strict=True):
                         self._sums.add(total, [pair])

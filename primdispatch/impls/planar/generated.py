@@ -9,7 +9,7 @@ import numpy as np
 from primdispatch.arrays.buffers import Shape
 from primdispatch.arrays.executor import flush_subnormals
 from primdispatch.core.cost import Work
-from primdispatch.core.counting import ceil_div, even_block, round_up, useful_threads
+from primdispatch.core.counting import ceil_div, even_block, readers, round_up, useful_threads
 from primdispatch.core.implementation import Conf, Target
 from primdispatch.core.problem import Extent, Layout, Problem, Triple
 from primdispatch.desc.dtypes import Array
@@ -18,7 +18,6 @@ from primdispatch.impls.planar.kernel import Convolve, Tile
 from primdispatch.kernels.epilogue import Epilogue
 from primdispatch.kernels.runner import GeneratedExecutor, Tasks
 from primdispatch.kernels.source import Source
-from primdispatch.kernels.tasks import readers
 
 _MAX_RECORD = 8  # values that are shuffled apart at once: channels times stride
 _MAX_INTERLEAVED = 4  # output channels that one tile holds and interleaves

@@ -8,7 +8,7 @@ from typing import TypeVar
 
 import attrs
 
-from primdispatch.core.counting import LINE_FLOATS, ceil_div
+from primdispatch.core.counting import odd_lines, readers
 from primdispatch.core.problem import Triple
 from primdispatch.core.types import F32
 from primdispatch.host.isa import Isa
@@ -18,7 +18,7 @@ from primdispatch.jit.vectors import Vec
 from primdispatch.kernels.epilogue import WEIGHTS, Epilogue
 from primdispatch.kernels.shuffles import deinterleave, interleave
 from primdispatch.kernels.source import Reader, Source
-from primdispatch.kernels.tasks import readers, unravel
+from primdispatch.kernels.tasks import unravel
 
 Count = TypeVar("Count", int, Int)
 
@@ -70,8 +70,7 @@ class Convolve:
 
     @property
     def pitch(self) -> int:
-        """An odd number of cache lines, so that rows spread over all cache sets."""
-        return (ceil_div(self.block_columns + self.halo, LINE_FLOATS) | 1) * LINE_FLOATS
+        return odd_lines(self.block_columns + self.halo)
 
     def plane_rows(self, rows: Count) -> Count:
         span = (self.kernel[1] - 1) * self.dilation[1] + 1

@@ -6,7 +6,7 @@ import itertools
 import attrs
 
 from primdispatch.core.cost import Work
-from primdispatch.core.counting import ceil_div, even_block, round_up, useful_threads
+from primdispatch.core.counting import ceil_div, even_block, readers, round_up, useful_threads
 from primdispatch.core.implementation import Conf, Target
 from primdispatch.core.problem import Extent, Problem, Triple
 from primdispatch.core.types import itemsize
@@ -17,7 +17,6 @@ from primdispatch.kernels.channelwise.sliding import Sliding
 from primdispatch.kernels.epilogue import Epilogue
 from primdispatch.kernels.runner import GeneratedExecutor, Tasks
 from primdispatch.kernels.source import Source
-from primdispatch.kernels.tasks import readers
 
 _MAX_COLUMNS = 128  # of a strip, so that its sums in scratch stay in L1
 _STRIP_BYTES = 16 << 10  # of a source row; each vector of channels walks its pages again

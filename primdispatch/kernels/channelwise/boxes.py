@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterable
 
 import attrs
 
-from primdispatch.core.counting import round_up
+from primdispatch.core.counting import readers, round_up
 from primdispatch.core.problem import Triple
 from primdispatch.host.isa import Isa
 from primdispatch.jit.builder import Builder, Lanes, Var
@@ -21,7 +21,6 @@ from primdispatch.kernels.channelwise.packing import Lanewise
 from primdispatch.kernels.channelwise.places import Block, outputs_from
 from primdispatch.kernels.epilogue import DST, Epilogue
 from primdispatch.kernels.source import Reader, Source
-from primdispatch.kernels.tasks import readers
 
 HELD_TAPS = 9  # whose weights stay in registers for a whole box
 

@@ -6,7 +6,7 @@ import attrs
 
 from primdispatch.arrays.buffers import Shape
 from primdispatch.arrays.executor import flush_subnormals
-from primdispatch.core.counting import LINE_FLOATS, ceil_div
+from primdispatch.core.counting import ceil_div, odd_lines
 from primdispatch.desc.dtypes import Array
 from primdispatch.host.isa import Isa
 
@@ -33,8 +33,8 @@ class Lanewise:
 
     @property
     def pitch(self) -> int:
-        """An odd number of cache lines, so that a vector's taps fall into different sets."""
-        return (ceil_div(self.vectors * self.isa.lanes, LINE_FLOATS) | 1) * LINE_FLOATS
+        """Between taps."""
+        return odd_lines(self.vectors * self.isa.lanes)
 
     @property
     def size(self) -> int:
