@@ -36,7 +36,7 @@ def write(source: Form, weights: Array, bias: Array | None, options: Options) ->
 
 
 def check_format(what: str, stored: int, latest: int) -> None:
-    if stored > latest:
+    if stored != latest:
         raise InvalidArguments(
             f"this {what} was stored in format {stored}, but this release reads up to "
             f"format {latest}: upgrade primdispatch"

@@ -32,6 +32,11 @@ class Isa:
     def __repr__(self) -> str:
         return self.name
 
+    @property
+    def has_mask_registers(self) -> bool:
+        """Without them, even the masked stores that exist are slow on AMD's cores."""
+        return self.narrowest_mask == 1
+
 
 _X86_PAIRS = "vpmaddwd $3, $2, $1; vpaddd $1, $0, $0"
 

@@ -203,8 +203,7 @@ class Builder:
         return zero.named(self.code.intrinsic(zero.type, name, *arguments))
 
     def store_raw(self, pointer: Ptr, value: Vector, lanes: Lanes = None) -> None:
-        # Without mask registers, even the masked stores that exist are slow on AMD's cores.
-        if isinstance(lanes, int) and lanes < value.count and self.isa.narrowest_mask > 1:
+        if isinstance(lanes, int) and lanes < value.count and not self.isa.has_mask_registers:
             value = value.picked(range(lanes))
         if (mask := _mask(lanes, value)) is None:
             self.code.body.append(f"store {value}, {pointer}, align 1")

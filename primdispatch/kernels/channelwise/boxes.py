@@ -48,9 +48,9 @@ class Boxes:
 
     @property
     def aligns(self) -> bool:
-        """It takes masked stores, which are slow without mask registers."""
-        has_masks = self.isa.narrowest_mask == 1
-        return has_masks and may_align(self.source, self.packing, self.epilogue, least_vectors=4)
+        """It takes masked stores."""
+        suits = may_align(self.source, self.packing, self.epilogue, least_vectors=4)
+        return suits and self.isa.has_mask_registers
 
     @property
     def padding_values(self) -> int:
