@@ -10,7 +10,7 @@ def test_importing_and_explaining_load_no_extra_nor_scipy():
         print(*sys.modules)
     """).split()
     assert "primdispatch" in loaded
-    assert not {"scipy", "llvmlite", "torch", "matplotlib"} & set(loaded)
+    assert not {"scipy", "llvmlite", "torch", "matplotlib", "ml_dtypes"} & set(loaded)
 
 
 def test_without_llvmlite_generated_entries_say_what_to_install():

@@ -70,7 +70,7 @@ class Call:
         if bias.dtype != self._bias_dtype:
             given = on_host(bias) if self._bias_dtype.kind == "i" else bias
             bias = converted(given, self._bias_dtype)
-            if bias.dtype.kind == "i" and (bias != given).any():
+            if bias.dtype == np.int32 and (bias != given).any():
                 raise InvalidArguments("an integer bias must fit s32; give it as floats instead")
         return self.views.bias(bias)
 

@@ -7,12 +7,12 @@ from typing import Any, NamedTuple, Protocol
 import attrs
 import numpy as np
 
+from primdispatch.api.types import Magnitudes, Types, types_of
 from primdispatch.arrays.buffers import Shape
 from primdispatch.core.problem import Usage
-from primdispatch.core.steps import given
 from primdispatch.desc import checks
 from primdispatch.desc.attr import Attr, attr_from_keywords
-from primdispatch.desc.dtypes import BYTES, FLOATS, NAMES, Array
+from primdispatch.desc.dtypes import Array, type_name
 from primdispatch.desc.memory import MAX_ELEMENTS
 from primdispatch.desc.operation import Desc
 from primdispatch.desc.post_ops import Binary, PostOp, broadcast_shape
@@ -47,6 +47,7 @@ class Request(NamedTuple):
     bias: Form | None
     options: Options
     operands: tuple[Form, ...] | None  # those of a single call; None for a plan
+    magnitudes: Magnitudes | None = None
     wide_operands: bool = False  # a plan expects those of unknown type as f32, not as its result
 
 
@@ -74,13 +75,6 @@ class Description:
     innermost: int = -1  # the result's axis, counted from the end, that is stored innermost
 
 
-class Types(NamedTuple):
-    src: str
-    weights: str
-    bias: str
-    dst: str
-
-
 def attr_of(request: Request) -> Attr:
     options = request.options
     for name in _CALL_KEYWORDS:
@@ -90,28 +84,11 @@ def attr_of(request: Request) -> Attr:
     return attr_from_keywords(options.attr, (*options.keywords, *others))
 
 
-def type_name(dtype: np.dtype[Any]) -> str | None:
-    return NAMES.get(dtype if dtype.isnative else dtype.newbyteorder())
-
-
-def float_type(dtype: np.dtype[Any]) -> str:
-    """That an array of this type is computed in."""
-    name = type_name(dtype)
-    return name if name in FLOATS else "f32" if dtype.itemsize <= 2 else "f64"
-
-
-def types_of(request: Request, attr: Attr) -> Types:
-    if attr.dst_dtype is None and (name := next(given(attr, "dst_scale", "dst_zero_point"), "")):
-        raise InvalidArguments(f"{name} needs dst_dtype, such as 'u8'")
-    src, weights = type_name(request.src.dtype), type_name(request.weights.dtype)
-    if src not in BYTES or weights not in BYTES:
-        name = float_type(request.src.dtype)
-        return Types(name, name, name, attr.dst_dtype or name)
-    bias = "s32" if request.bias is None or request.bias.dtype.kind in "iub" else "f32"
-    is_exact = bias == "s32" and not (
-        attr.post_ops or any(given(attr, "src_scale", "weights_scale"))
-    )
-    return Types(src, weights, bias, attr.dst_dtype or ("s32" if is_exact else "f32"))
+def types_for(request: Request, attr: Attr, terms: int) -> Types:
+    """The types to compute in, for sums of that many terms."""
+    bias = None if request.bias is None else request.bias.dtype
+    largest_sum = request.magnitudes.largest_sum(terms) if request.magnitudes else None
+    return types_of(request.src.dtype, request.weights.dtype, bias, attr, largest_sum)
 
 
 def check_size(result: Shape, cause: str) -> None:
@@ -135,9 +112,9 @@ def with_operands_described(
         if isinstance(op, Binary):
             name, shape = f"post_ops: Binary({op.op!r})", op.shape
             index, operand = next(operands, (0, None))
-            dtype = None if request.wide_operands or types.dst == "s32" else types.dst
+            dtype = None if request.wide_operands or types.dst in ("s32", "s64") else types.dst
             if operand is not None:
-                dtype = NAMES.get(operand.dtype)
+                dtype = type_name(operand.dtype) if operand.dtype.isnative else None
                 if shape is None:
                     name, shape = f"operands[{index}]", operand.shape
             logical = None if shape is None else to_logical(broadcast_shape(name, shape, out_shape))

@@ -1,5 +1,6 @@
 """Convolution, its transpose and its gradients: from PyTorch's meanings to descriptors."""
 
+import math
 from collections.abc import Mapping
 from typing import Any
 
@@ -8,16 +9,16 @@ from primdispatch.api.describe import (
     Description,
     Form,
     Request,
-    Types,
     attr_of,
     check_size,
-    float_type,
-    types_of,
+    types_for,
     with_operands_described,
 )
+from primdispatch.api.types import Types, exact_type, factor_type, float_type
 from primdispatch.arrays.buffers import Shape
 from primdispatch.core.counting import ceil_div
 from primdispatch.core.problem import Usage
+from primdispatch.core.types import F64_EXACT
 from primdispatch.desc import checks
 from primdispatch.desc.attr import Attr
 from primdispatch.desc.conv import ConvDesc, DeconvDesc, output_size, transposed_size
@@ -173,7 +174,8 @@ def describe_forward(request: Request) -> Description:
     g = _Geometry(request.src.shape, request.weights.shape, keywords, operation == "conv_transpose")
     if request.bias is not None and request.bias.shape != g.dst_dims[1:2]:
         raise InvalidArguments(f"bias has shape {request.bias.shape}, expected {g.dst_dims[1:2]}")
-    return _description(request, attr, g, types_of(request, attr), "forward_inference", g.dst_shape)
+    types = types_for(request, attr, math.prod(request.weights.shape) // g.dst_dims[1])
+    return _description(request, attr, g, types, "forward_inference", g.dst_shape)
 
 
 def describe_backward_data(request: Request) -> Description:
@@ -182,7 +184,8 @@ def describe_backward_data(request: Request) -> Description:
     src_shape = checks.integers("src_shape", keywords["src_shape"], least=0)
     g = _Geometry(src_shape, request.weights.shape, keywords)
     g.check_gradient(request.src)
-    return _description(request, attr, g, types_of(request, attr), "backward_data", src_shape)
+    types = types_for(request, attr, math.prod(request.weights.shape) // g.src_dims[1])
+    return _description(request, attr, g, types, "backward_data", src_shape)
 
 
 def describe_backward_weights(request: Request) -> Description:
@@ -193,13 +196,16 @@ def describe_backward_weights(request: Request) -> Description:
     g.check_gradient(request.weights)
     dtype = float_type(request.src.dtype)
     result = attr.dst_dtype or dtype
-    tags, irregular = zip(
-        *(_stored(g, a, dtype) for a in (request.src, request.weights)), strict=True
-    )
+    if request.magnitudes:
+        largest_sum = request.magnitudes.largest_sum(math.prod(g.dst_dims) // g.dst_dims[1])
+        dtype = exact_type(request.src.dtype, min(largest_sum, F64_EXACT))
+    factors = factor_type(request.weights.dtype, dtype, attr.fpmath)
+    src_tag, irregular_src = _stored(g, request.src, dtype)
+    dst_tag, irregular_dst = _stored(g, request.weights, factors)
     return Description(
-        g.desc(Types(dtype, result, result, dtype), tags, True, "backward_weights"),
+        g.desc(Types(dtype, result, result, factors), (src_tag, dst_tag), True, "backward_weights"),
         attr,
-        Usage(True, *irregular),
+        Usage(True, irregular_src, irregular_dst),
         WindowViews(g.data, g.weights, g.groups),
         weights_shape,
         (),

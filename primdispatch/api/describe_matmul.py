@@ -12,7 +12,7 @@ from primdispatch.api.describe import (
     Request,
     attr_of,
     check_size,
-    types_of,
+    types_for,
     with_operands_described,
 )
 from primdispatch.arrays.buffers import Shape
@@ -85,7 +85,7 @@ def describe_matmul(request: Request) -> Description:
         raise InvalidArguments(f"a {a} and b {b} cannot be multiplied: {error}") from None
     out_shape = (*full[:-2], *full[-2:-1] * (len(a) > 1), *full[-1:] * (len(b) > 1))
     check_size(out_shape, f"a {a} times b {b}")
-    folding, types = Folding.of(full, right), types_of(request, attr)
+    folding, types = Folding.of(full, right), types_for(request, attr, left[-1])
 
     # The descriptor has at most two batch axes: one for the weights' own, and one for the others.
     images, _, repeats, rows = folding.extent

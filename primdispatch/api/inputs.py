@@ -6,10 +6,9 @@ from typing import Any
 import numpy as np
 
 from primdispatch.desc import checks
-from primdispatch.desc.dtypes import NUMPY_DTYPES, Array
+from primdispatch.desc.dtypes import NUMPY_DTYPES, Array, type_name
 from primdispatch.errors import InvalidArguments
 
-_BF16 = NUMPY_DTYPES["bf16"]
 _DLPACK_CPU = 1
 
 
@@ -26,7 +25,7 @@ def as_array(name: str, value: Any, *, detach: bool = False) -> Array:
 
 
 def checked_real(name: str, value: Any, array: Array) -> Array:
-    if (array.dtype.kind not in "fiub" and array.dtype != _BF16) or array.dtype.itemsize > 8:
+    if (array.dtype.kind not in "fiub" and not type_name(array.dtype)) or array.dtype.itemsize > 8:
         got = checks.shown(value) if array.dtype.kind == "O" else array.dtype
         raise InvalidArguments(f"{name} must hold real numbers of at most 64 bits, got {got}")
     return array
@@ -59,7 +58,7 @@ def _from_tensor(name: str, tensor: Any, detach: bool) -> Array:
     try:
         tensor = tensor.detach().resolve_neg()
         if tensor.dtype == torch.bfloat16:
-            return np.asarray(tensor.view(torch.int16).numpy()).view(_BF16)
+            return np.asarray(tensor.view(torch.int16).numpy()).view(NUMPY_DTYPES["bf16"])
         return np.asarray(tensor.numpy())
     except (TypeError, RuntimeError) as error:
         raise InvalidArguments(f"{name} is not a dense CPU tensor: {error}") from error
@@ -67,7 +66,7 @@ def _from_tensor(name: str, tensor: Any, detach: bool) -> Array:
 
 def as_tensor(array: Array) -> Any:
     torch = sys.modules["torch"]
-    if array.dtype == _BF16:
+    if type_name(array.dtype) == "bf16":
         return torch.from_numpy(array.view(np.int16)).view(torch.bfloat16)
     return torch.from_numpy(array)
 

@@ -10,11 +10,14 @@ from primdispatch.api.call import Call, per_call_values, placeholders
 from primdispatch.api.describe import Form, Options, Request
 from primdispatch.api.operands import NO_OPERANDS, binaries, operand_arrays
 from primdispatch.api.placement import ANYWHERE, as_operand, as_source, following, returned
+from primdispatch.api.types import Magnitudes, are_wide_integers, largest, magnitudes
+from primdispatch.core.types import F32_EXACT
 from primdispatch.desc.dtypes import Array
 from primdispatch.desc.post_ops import Binary, Eltwise, Sum, as_post_ops
 from primdispatch.desc.quantisation import PER_CALL
 from primdispatch.dispatch import verbose
 from primdispatch.dispatch.constants import AS_PLANNED
+from primdispatch.gpu.arrays import on_host
 from primdispatch.host.cpu import core_budget
 from primdispatch.host.lru import ByteLru
 
@@ -67,8 +70,10 @@ def call_for(
         None if bias is None else (bias.shape, bias.dtype),
         tuple((operand.shape, operand.dtype) for operand in operands),
     )
+    sizes = _magnitudes(src, weights, bias) if src.dtype.kind != "f" else None
     key = (
         forms,
+        sizes,
         options.operation,
         _frozen((*options.keywords.values(), *options.attr.values())),
         tuple(options.attr),
@@ -79,9 +84,19 @@ def call_for(
     if call is None:
         offsets = None if bias is None else Form.of(bias)
         described = tuple(map(Form.of, operands))
-        call = Call(Request(Form.of(src), Form.of(weights), offsets, options, described))
+        call = Call(Request(Form.of(src), Form.of(weights), offsets, options, described, sizes))
         recent_calls.put(key, call, call.primitive.nbytes + _CALL_BYTES)
     return call
+
+
+def _magnitudes(src: Array, weights: Array, bias: Array | None) -> Magnitudes | None:
+    """The source is read only where its type alone would call for more than f32."""
+    if not are_wide_integers(src.dtype, weights.dtype):
+        return None
+    by_type = magnitudes(src.dtype, on_host(weights), on_host(bias))
+    if by_type is None or by_type.largest_sum(weights.size) <= F32_EXACT:
+        return by_type
+    return by_type._replace(src=largest(src))
 
 
 def _frozen(value: Any) -> Hashable:

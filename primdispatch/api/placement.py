@@ -10,7 +10,7 @@ from primdispatch.desc.attr import Attr
 from primdispatch.desc.dtypes import Array
 from primdispatch.errors import InvalidArguments
 from primdispatch.gpu import libraries
-from primdispatch.gpu.arrays import COPIED_TYPES, DeviceArray, on_host
+from primdispatch.gpu.arrays import DeviceArray, is_readable, on_host
 
 ANYWHERE = object()  # as an engine: the array itself will decide
 
@@ -19,7 +19,7 @@ def as_source(name: str, value: Any, engine: Any, *, detach: bool = False) -> Ar
     if type(value) is np.ndarray:
         return inputs.checked_real(name, value, value)
     array = _as_array(name, value, engine, detach)
-    if type(array) is not np.ndarray and array.dtype not in COPIED_TYPES and array.dtype != "f8":
+    if type(array) is not np.ndarray and not is_readable(array.dtype) and array.dtype != "f8":
         raise InvalidArguments(f"{name} has dtype {array.dtype}, which no GPU kernel reads")
     return array
 
@@ -29,7 +29,7 @@ def as_operand(name: str, value: Any, engine: Any) -> Array:
     if type(value) is np.ndarray:
         return inputs.checked_real(name, value, value)
     array = _as_array(name, value, engine, detach=True)
-    return array if type(array) is np.ndarray or array.dtype in COPIED_TYPES else on_host(array)
+    return array if type(array) is np.ndarray or is_readable(array.dtype) else on_host(array)
 
 
 def _as_array(name: str, value: Any, engine: Any, detach: bool) -> Array:

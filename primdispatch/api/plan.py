@@ -14,6 +14,7 @@ from primdispatch.api.describe import Form, Options, Request, attr_of
 from primdispatch.api.inputs import expect
 from primdispatch.api.operands import NO_OPERANDS, operand_arrays
 from primdispatch.api.placement import as_source, returned
+from primdispatch.api.types import largest, magnitudes
 from primdispatch.desc import checks
 from primdispatch.desc.dtypes import NUMPY_DTYPES, Array
 from primdispatch.desc.memory import Packing
@@ -40,10 +41,19 @@ class Plan:
     """
 
     def __init__(
-        self, source: Form, layer: Layer, options: Options, wide_operands: bool = False
+        self,
+        source: Form,
+        layer: Layer,
+        options: Options,
+        wide_operands: bool = False,
+        huge_src: bool = False,
     ) -> None:
         bias = None if layer.bias is None else Form.of(layer.bias)
-        request = Request(source, Form.of(layer.weights), bias, options, None, wide_operands)
+        sizes = by_type = magnitudes(source.dtype, layer.weights, layer.bias)
+        if by_type and not huge_src:  # most wide integers are small; each call looks
+            sizes = by_type.within_f64()
+        self._largest_src = sizes.src if sizes and sizes != by_type else None
+        request = Request(source, Form.of(layer.weights), bias, options, None, sizes, wide_operands)
         self._layer, self._call = layer, Call(request)
         call, execution = self._call, self._call.execution
         # They are valid by now, but the caller may change its lists and arrays later.
@@ -60,7 +70,7 @@ class Plan:
 
         # After a large layer the interpreter is cold, and each check costs microseconds.
         self._shortcut = None
-        if verbose.level() < 2:
+        if verbose.level() < 2 and self._largest_src is None:
             self._shortcut = execution.shortcut(packed, self._bias, call.views.src, call.views.dst)
         self._usual_src, self._usual_out = tuple(source), self._like_result(self.out_dtype)
         self._steps = [step for step in execution.problem.operand_steps if not step.constant]
@@ -122,7 +132,7 @@ class Plan:
         arrays = operand_arrays(operands, call.binaries, call.as_operand)
         views, values = call.operand_views(arrays), per_call_values(quantisation)
         call.check_zero_points(values)
-        plan, result = self._variant(arrays, values), call.output(out, source)
+        plan, result = self._variant(source, arrays, values), call.output(out, source)
         target = call.views.dst(result)
         plan._run(call.views.src(source), plan._packed, plan._bias, target, views, values)
         call.views.write_back(target, result)
@@ -162,11 +172,11 @@ class Plan:
                 return False
         return True
 
-    def _variant(self, operands: Sequence[Array], values: Values) -> "Plan":
+    def _variant(self, src: Array, operands: Sequence[Array], values: Values) -> "Plan":
         """This plan, unless a call brings what its kernel has no room for.
 
-        That is a scale or a zero point that was not planned, or an operand that its expected
-        narrow type could not hold.
+        That is a scale or a zero point that was not planned, an operand that its expected
+        narrow type could not hold, or integers too large for f64 sums.
         """
         unplanned = {
             name: value for name, value in values.items() if self._options.attr[name] is None
@@ -176,12 +186,13 @@ class Plan:
             step.dtype not in (None, wide) and array.dtype != NUMPY_DTYPES[step.dtype or wide]
             for step, array in zip(self._steps, operands, strict=True)
         )
-        if not (unplanned or is_wide):
+        is_huge = self._largest_src is not None and largest(src) > self._largest_src
+        if not (unplanned or is_wide or is_huge):
             return self
-        key = (frozenset(unplanned), is_wide)
+        key = (frozenset(unplanned), is_wide, is_huge)
         if key not in self._variants:
             options = self._options._replace(attr={**self._options.attr, **placeholders(unplanned)})
-            variant = Plan(self._call.request.src, self._layer, options, is_wide)
+            variant = Plan(self._call.request.src, self._layer, options, is_wide, is_huge)
             if variant.out_dtype != self.out_dtype:
                 raise InvalidArguments(
                     f"src_scale would turn this plan's {self.out_dtype} result into "

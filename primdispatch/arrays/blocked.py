@@ -77,11 +77,20 @@ Data = Array | BlockedData
 
 
 def converted(values: Array, dtype: np.dtype[np.generic]) -> Array:
-    """As `dtype`. Integers saturate, round ties to even, and take NaN as 0."""
-    if dtype.kind in "iu" and values.dtype != dtype:
+    """The values as `dtype`. Integers saturate, round ties to even, and take NaN as 0."""
+    with np.errstate(all="ignore"):
+        if dtype.kind not in "iu" or np.can_cast(values.dtype, dtype):
+            return values.astype(dtype, copy=False)
         limits = np.iinfo(dtype.name)
+        if values.dtype.kind in "iu":
+            own = np.iinfo(values.dtype.name)
+            low, high = max(limits.min, own.min), min(limits.max, own.max)
+            return np.asarray(np.clip(values, low, high), dtype)
         values = values.astype(np.float32 if dtype.itemsize < 4 >= values.itemsize else np.float64)
         np.copyto(values, 0, where=np.isnan(values))
-        np.rint(np.clip(values, limits.min, limits.max, out=values), out=values)
-    with np.errstate(all="ignore"):
-        return values.astype(dtype, copy=False)
+        result = np.rint(np.clip(values, limits.min, limits.max, out=values), out=values).astype(
+            dtype
+        )
+        if dtype.itemsize == 8:  # no f64 is the greatest value of 64 bits
+            result[values >= limits.max] = limits.max
+        return result

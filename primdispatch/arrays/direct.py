@@ -36,7 +36,8 @@ def direct_sums(p: Problem, src: Array, weights: Array, sums: Array, zero_point:
             products = x.reshape(p.groups, -1, p.ic) @ w.swapaxes(1, 2)
             sums[:, *outputs] += np.moveaxis(products.reshape(*x.shape[:-1], p.oc), 0, -2)
         return
-    exactly = functools.partial(np.einsum, dtype=np.float64, casting="unsafe")
+    wide = np.int64 if sums.dtype == np.int64 else np.float64
+    exactly = functools.partial(np.einsum, dtype=wide, casting="unsafe")
     for at, taps, reached in each_position(p):
         x = less(src[:, *(at if p.transposed else reached)], zero_point)
         if p.transposed:

@@ -11,7 +11,7 @@ from primdispatch.cli.requests import Options
 from primdispatch.desc import checks
 from primdispatch.desc.attr import Attr
 from primdispatch.desc.conv import ConvDesc, DeconvDesc
-from primdispatch.desc.dtypes import FLOATS, NUMPY_DTYPES, dtype_name
+from primdispatch.desc.dtypes import FLOATS, TYPES, dtype_name
 from primdispatch.desc.matmul import MatmulDesc
 from primdispatch.desc.memory import MemoryDesc
 from primdispatch.desc.operation import Desc, data_of
@@ -30,7 +30,7 @@ _DIRECTIONS = {
 }
 # One flag serves problems of any rank, with groups or without.
 _ANY_RANK = {"nchw": "abx", "nhwc": "axb", "oihw": "abx", "goihw": "abx"}
-_TYPE = "|".join(NUMPY_DTYPES)
+_TYPE = "|".join(TYPES)
 _CFG = re.compile(rf"({_TYPE})(?:({_TYPE})({_TYPE}))?(?:_wino|_full|_no_limits)?")
 _BOOLEANS = {"true": True, "1": True, "false": False, "0": False}
 

@@ -7,6 +7,7 @@ import attrs
 
 from primdispatch.core.problem import Kind, Layout, Problem, Tensor, Triple, Usage
 from primdispatch.core.steps import Result, given, lower
+from primdispatch.core.types import S64
 from primdispatch.desc.attr import Attr
 from primdispatch.desc.conv import FORWARD, DeconvDesc, WindowDesc
 from primdispatch.desc.matmul import MatmulDesc, batch_order
@@ -37,7 +38,7 @@ def normalise(desc: Desc, attr: Attr, usage: Usage) -> Problem:
         one_call=usage.one_call,
         packs_each_call=usage.one_call or format_of(desc.weights) is not None,
     )
-    result = Result(dst, -1 if is_matmul else 1, p.is_integer, p.step_dtype)
+    result = Result(dst, -1 if is_matmul else 1, p.is_integer, p.arithmetic is S64, p.step_dtype)
     _check_attr(attr, p, dst.dims[result.channel_axis])
     has_bias, lowered = lower(attr, desc.bias if prop_kind in FORWARD else None, result)
     return attrs.evolve(
@@ -54,6 +55,8 @@ def _check_attr(attr: Attr, p: Problem, channels: int) -> None:
         raise InvalidArguments(
             f"dst_dtype is {attr.dst_dtype}, but the descriptor's {name} is {result.dtype}"
         )
+    if result.dtype == "u64":
+        raise InvalidArguments("a result cannot be u64, since sums are signed; choose s64")
     if p.reads_only:
         fused = given(attr, *PER_CALL, "weights_scale", "weights_zero_point")
         if name := next(fused, "post_ops" * bool(attr.post_ops)):

@@ -14,10 +14,14 @@ from primdispatch.core.types import (
     F32,
     F32_EXACT,
     F64,
+    F64_EXACT,
+    S64,
     Arithmetic,
     arithmetic_for,
+    integer_range,
     itemsize,
 )
+from primdispatch.desc.dtypes import FLOATS
 from primdispatch.desc.memory import MemoryDesc
 
 Triple = tuple[int, int, int]  # depth, height, width
@@ -103,13 +107,13 @@ class Problem:
     @functools.cached_property
     def weights_range(self) -> tuple[int, int]:
         """Of integer weights, less their zero points."""
-        (low, high), points = BYTE_RANGES[self.weights.dtype], self.weights_zero_points or (0,)
+        (low, high), points = integer_range(self.weights.dtype), self.weights_zero_points or (0,)
         return low - max(points), high - min(points)
 
     @functools.cached_property
     def product_bound(self) -> int:
         """No integer product is larger, whatever the source's zero point."""
-        low, high = BYTE_RANGES[self.src.dtype]
+        low, high = integer_range(self.src.dtype)
         value = high - low if self.has_src_zero_point else max(-low, high)
         return value * max(map(abs, self.weights_range))
 
@@ -123,16 +127,20 @@ class Problem:
 
     @functools.cached_property
     def arithmetic(self) -> Arithmetic:
-        """The float type that holds the sums: for integers, the narrowest that does so exactly."""
+        """The type that holds the sums: for integers, the narrowest that does so exactly."""
         if self.is_integer:
             return F32 if self.sum_bound <= F32_EXACT else F64
+        if not (self.src.dtype in FLOATS or self.weights.dtype in FLOATS or self.reads_only):
+            return F64 if self.sum_bound <= F64_EXACT else S64
         read = (self.src.dtype, self.dst.dtype if self.reads_only else self.weights.dtype)
         return arithmetic_for(read, (self.weights.dtype, self.dst.dtype))
 
     @functools.cached_property
     def step_dtype(self) -> str:
         """Of the post-ops' values, and of their scalar and per-channel operands."""
-        return "f32" if self.is_integer else self.arithmetic.name
+        if self.is_integer:
+            return "f32"
+        return "f64" if self.arithmetic is S64 else self.arithmetic.name
 
     @functools.cached_property
     def bias_dtype(self) -> str:

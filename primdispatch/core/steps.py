@@ -10,7 +10,9 @@ from collections.abc import Iterator
 import attrs
 
 from primdispatch.core.post_ops import Source, Step
+from primdispatch.core.types import itemsize
 from primdispatch.desc.attr import Attr
+from primdispatch.desc.dtypes import FLOATS
 from primdispatch.desc.memory import MemoryDesc
 from primdispatch.desc.post_ops import Eltwise, PostOp, Sum, broadcast_shape
 from primdispatch.errors import InvalidArguments
@@ -24,7 +26,8 @@ class Result:
 
     desc: MemoryDesc
     channel_axis: int
-    is_integer: bool  # of the sums
+    is_integer: bool  # the sums are those of bytes
+    is_s64: bool  # the sums
     step_dtype: str
 
     def source_of(self, name: str, shape: tuple[int, ...] | None) -> Source:
@@ -36,7 +39,7 @@ class Result:
 
     def operand_step(self, function: str, source: Source, dtype: str | None) -> Step:
         """An operand of unknown type, or wider than the steps' own, is converted to that."""
-        stored = self.step_dtype if dtype in (None, "f64") else dtype
+        stored = self.step_dtype if dtype is None or itemsize(dtype) == 8 else dtype
         return Step(function, source, dtype=stored if source == "full" else None)
 
 
@@ -53,6 +56,8 @@ def lower(attr: Attr, bias: MemoryDesc | None, result: Result) -> tuple[bool, li
         if is_exact and source == "full":
             raise InvalidArguments(f"an integer bias has one value per column, got {bias.dims}")
         has_bias = is_exact or not (result.is_integer or before or source == "full")
+        if result.is_s64 and bias.dtype in FLOATS:
+            has_bias = False
         if not has_bias:
             step = result.operand_step("add", source, bias.dtype)
             before.append((attrs.evolve(step, constant="bias"), (1.0, 0.0)))

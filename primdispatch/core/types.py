@@ -15,7 +15,7 @@ from primdispatch.desc.dtypes import NUMPY_DTYPES
 
 @attrs.frozen(repr=False, cache_hash=True)
 class Arithmetic:
-    """A float type that products are summed in. Narrower sources are widened to it."""
+    """A type that products are summed in. Narrower sources are widened to it."""
 
     name: str
     longest_running_sum: int  # terms that cannot drift past the tolerance, even if all are equal
@@ -34,8 +34,10 @@ class Arithmetic:
 
 F32 = Arithmetic("f32", 1024)
 F64 = Arithmetic("f64", 16384)
+S64 = Arithmetic("s64", 1 << 62)  # for integers whose sums f64 cannot hold
 
 F32_EXACT = 1 << 24  # every integer up to here is an f32
+F64_EXACT = 1 << 53
 S32_MAX = (1 << 31) - 1
 BYTE_RANGES = {"s8": (-128, 127), "u8": (0, 255)}
 
@@ -50,8 +52,14 @@ def itemsize(dtype: str) -> int:
     return NUMPY_DTYPES[dtype].itemsize
 
 
+def integer_range(dtype: str) -> tuple[int, int]:
+    limits = np.iinfo(NUMPY_DTYPES[dtype])
+    return limits.min, limits.max
+
+
 def arithmetic_for(factors: tuple[str, ...], results: tuple[str, ...]) -> Arithmetic:
-    return F64 if "s32" in factors or "f64" in (*factors, *results) else F32
+    is_wide = "s32" in factors or any(itemsize(dtype) == 8 for dtype in (*factors, *results))
+    return F64 if is_wide else F32
 
 
 def float_lane_refusals(sum_bound: int) -> Iterator[Reason]:

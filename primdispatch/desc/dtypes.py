@@ -1,8 +1,10 @@
 """The names of the data types, and their NumPy equivalents."""
 
+from __future__ import annotations
+
+import functools
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
 
@@ -11,30 +13,54 @@ from primdispatch.errors import InvalidArguments
 
 Array = NDArray[Any]
 
-NUMPY_DTYPES: dict[str, np.dtype[Any]] = {
-    "f64": np.dtype(np.float64),
-    "f32": np.dtype(np.float32),
-    "f16": np.dtype(np.float16),
-    "bf16": np.dtype(ml_dtypes.bfloat16),
-    "s32": np.dtype(np.int32),
-    "s8": np.dtype(np.int8),
-    "u8": np.dtype(np.uint8),
+_NUMPY_NAMES = {
+    "f64": "float64",
+    "f32": "float32",
+    "f16": "float16",
+    "bf16": "bfloat16",
+    "s64": "int64",
+    "u64": "uint64",
+    "s32": "int32",
+    "s16": "int16",
+    "u16": "uint16",
+    "s8": "int8",
+    "u8": "uint8",
 }
+_OUR_NAMES = {theirs: ours for ours, theirs in _NUMPY_NAMES.items()}
+TYPES = tuple(_NUMPY_NAMES)
 FLOATS = ("f64", "f32", "f16", "bf16")
+HALVES = ("f16", "bf16")
 BYTES = ("s8", "u8")
-NAMES = {dtype: name for name, dtype in NUMPY_DTYPES.items()}
+
+
+class _NumpyDtypes(dict[str, np.dtype[Any]]):
+    """Looks each type up on first use, since importing ml_dtypes can take most of a second."""
+
+    def __missing__(self, name: str) -> np.dtype[Any]:
+        if name == "bf16":
+            import ml_dtypes  # noqa: F401  (it teaches NumPy the name)
+        return self.setdefault(name, np.dtype(_NUMPY_NAMES[name]))
+
+
+NUMPY_DTYPES = _NumpyDtypes()
+
+
+@functools.lru_cache(maxsize=64)
+def type_name(dtype: np.dtype[Any]) -> str | None:
+    """Our name for a NumPy type of either byte order, if we have one."""
+    return _OUR_NAMES.get(dtype.name)
 
 
 def dtype_name(argument: str, value: Any) -> str:
     """Our name for a type that is given by that name or as a NumPy dtype."""
-    if isinstance(value, str) and value.lower() in NUMPY_DTYPES:
-        return value.lower()
+    if isinstance(value, str) and (name := _OUR_NAMES.get(value, value.lower())) in TYPES:
+        return name
     try:
         # NumPy would read both as float64, but our names count bits, so f8 means something else.
         if value is not None and not (isinstance(value, str) and value == "f8"):
-            return NAMES[np.dtype(value)]
-    except (TypeError, ValueError, SyntaxError, KeyError):
+            dtype = np.dtype(value)
+            if dtype.isnative and (known := type_name(dtype)):
+                return known
+    except (TypeError, ValueError, SyntaxError):
         pass
-    raise InvalidArguments(
-        f"{argument} cannot be {shown(value)}; choose from {', '.join(NUMPY_DTYPES)}"
-    )
+    raise InvalidArguments(f"{argument} cannot be {shown(value)}; choose from {', '.join(TYPES)}")

@@ -8,7 +8,7 @@ import attrs
 from primdispatch.core.implementation import GENERATED, Algorithm
 from primdispatch.core.problem import Problem
 from primdispatch.core.reason import Reason, heuristic, unsupported
-from primdispatch.core.types import F32, S32_MAX
+from primdispatch.core.types import F32, S32_MAX, S64, itemsize
 from primdispatch.desc import checks
 from primdispatch.desc.attr import ISA_CAPS, Attr
 from primdispatch.desc.memory import Packing, packing_of
@@ -69,7 +69,7 @@ def executor_refusals(isa: Isa | None, p: Problem, attr: Attr) -> Iterator[Reaso
         message = "generated code needs llvmlite, which is not installed"
         fix = "install primdispatch with its [jit] extra"
         yield unsupported("extra", None, "llvmlite", message=message, fix=fix)
-    if p.dst.dtype == "f64" or not (p.is_integer or p.arithmetic is F32):
+    if itemsize(p.dst.dtype) == 8 or not (p.is_integer or p.arithmetic is F32):
         message = "generated code computes in f32, not f64"
         yield unsupported("executor_dtype", "f64", "f32", message=message, fix="use f32")
     if p.is_integer and p.sum_bound > S32_MAX:
@@ -92,13 +92,16 @@ def overflow(p: Problem, cause: str, fix: str | None) -> Reason:
 
 
 def selection_refusals(entry: Entry, p: Problem, attr: Attr) -> Iterator[Reason]:
-    """What the caller has ruled out."""
+    """What the caller's arguments or types have ruled out."""
     name, kind = entry.algorithm.name, entry.algorithm.kind
     if attr.impl and not entry.is_named(attr.impl):
         message = f"impl={attr.impl!r} forces another entry"
         yield unsupported("impl", attr.impl, name, message=message, fix="drop impl")
     if any(map(entry.is_named, attr.skip)):
         yield unsupported("skip", attr.skip, (), message="skip names it", fix="drop it from skip")
+    if p.arithmetic is S64 and name != "reference":
+        message = "an integer sum could pass 2**53, and it computes in floats"
+        yield unsupported("exactness", "s64", "f64", message=message)
     if p.algorithm not in ("auto", kind):
         fix = "pass algorithm='auto'"
         yield unsupported("algorithm", p.algorithm, "auto", fix=fix)

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from primdispatch.core.problem import Problem
 from primdispatch.core.reason import Reason, Refusal, unsupported
-from primdispatch.core.types import F32, S32_MAX
+from primdispatch.core.types import F32, S32_MAX, itemsize
 from primdispatch.desc.attr import Attr
 from primdispatch.dispatch.entries import overflow
 from primdispatch.gpu.device import Unavailable, open_device
@@ -42,7 +42,7 @@ def _problem_refusals(p: Problem) -> Iterator[Reason]:
     if p.reads_only:
         message = "the gradient of the weights has no GPU kernel"
         yield unsupported("prop_kind", p.prop_kind, "forward", message=message, fix=_ON_CPU)
-    if p.dst.dtype == "f64" or not (p.is_integer or p.arithmetic is F32):
+    if itemsize(p.dst.dtype) == 8 or not (p.is_integer or p.arithmetic is F32):
         message = "GPU kernels compute in f32, not f64"
         yield unsupported("executor_dtype", "f64", "f32", message=message, fix="use f32")
     if p.is_integer and p.sum_bound > S32_MAX:

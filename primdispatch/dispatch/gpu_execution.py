@@ -15,7 +15,7 @@ from primdispatch.desc.dtypes import NUMPY_DTYPES, Array
 from primdispatch.dispatch.constants import AS_PLANNED, Constants, Values
 from primdispatch.dispatch.prepared import Prepared
 from primdispatch.gpu import strides as geometry
-from primdispatch.gpu.arrays import COPIED_TYPES, DeviceArray, on_host
+from primdispatch.gpu.arrays import DeviceArray, on_host
 from primdispatch.gpu.conf import GpuConf
 from primdispatch.gpu.device import Buffer, Device, Queue, open_device
 from primdispatch.gpu.layer import STORED_ORDER
@@ -217,18 +217,14 @@ class GpuExecution:
         return cast(Array, kept)
 
     def _packed_on_host(self, weights: Array) -> Array:
-        packed = np.empty(self.packing.size, _packed_dtype(self.packing.dtype))
+        packed = np.empty(self.packing.size, NUMPY_DTYPES[self.packing.dtype])
         self.packing.pack(weights, packed, 1)
         return packed
 
     def _packed_on_device(self, weights: Any) -> DeviceArray:
         blocks = self.conf.packing
-        packed = DeviceArray.empty(weights.queue, (blocks.size,), _packed_dtype(blocks.dtype))
+        packed = DeviceArray.empty(weights.queue, (blocks.size,), NUMPY_DTYPES[blocks.dtype])
         if blocks.size > weights.size:
             weights.queue.clear(packed.buffer, blocks.size * packed.itemsize)
         weights.scatter(blocks.digits, packed)
         return packed
-
-
-def _packed_dtype(name: str) -> np.dtype[Any]:
-    return next(dtype for dtype, known in COPIED_TYPES.items() if known == name)

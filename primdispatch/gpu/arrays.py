@@ -6,17 +6,15 @@ from typing import Any, Self
 
 import numpy as np
 
-from primdispatch.desc.dtypes import NAMES, Array
+from primdispatch.desc.dtypes import Array, type_name
 from primdispatch.gpu import strides as geometry
-from primdispatch.gpu.c_writer import ALIGNMENT
+from primdispatch.gpu.c_writer import ALIGNMENT, TYPES
 from primdispatch.gpu.device import Buffer, Queue
 from primdispatch.gpu.rearrange import Digit, Rearrange
 from primdispatch.host.lru import ByteLru
 
 Shape = tuple[int, ...]
 
-COPIED_TYPES = {dtype: name for dtype, name in NAMES.items() if name != "f64"}
-COPIED_TYPES[np.dtype(np.int16)] = "s16"
 _KERNEL_BYTES = 64 << 10
 _copy_kernels: ByteLru[Any] = ByteLru(8 << 20)
 
@@ -136,9 +134,9 @@ class DeviceArray:
         spec = Rearrange(
             self.shape,
             tuple(step // self.itemsize for step in self.strides),
-            COPIED_TYPES[self.dtype],
+            str(type_name(self.dtype)),
             digits,
-            COPIED_TYPES[target.dtype],
+            str(type_name(target.dtype)),
             (not self.buffer.address % ALIGNMENT, not target.buffer.address % ALIGNMENT),
             device.gpu.lanes(256),
         )
@@ -167,6 +165,11 @@ class DeviceArray:
 
     def __array__(self, *_: Any, **__: Any) -> Array:
         raise TypeError("device memory cannot be read in place")
+
+
+def is_readable(dtype: np.dtype[Any]) -> bool:
+    """Whether GPU kernels read this type."""
+    return type_name(dtype) in TYPES
 
 
 def on_host(array: Any) -> Any:

@@ -42,6 +42,7 @@ TYPES = {
     "s16": Stored(
         "short", 2, ("(int)({0} << 16) >> 16", "(int){0} >> 16"), _SHORTS, (-(2**15), 2**15 - 1)
     ),
+    "u16": Stored("ushort", 2, ("(int)({0} & 65535)", "(int)({0} >> 16)"), _SHORTS, (0, 2**16 - 1)),
     "s8": Stored("char", 1, (*_SIGNED_BYTES, "(int){0} >> 24"), _BYTES, (-128, 127)),
     "u8": Stored("uchar", 1, (*_UNSIGNED_BYTES, "(int)({0} >> 24)"), _BYTES, (0, 255)),
 }

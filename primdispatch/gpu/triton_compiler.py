@@ -11,7 +11,8 @@ from primdispatch.gpu.c_writer import ALIGNMENT
 from primdispatch.gpu.program import Parameter, Program
 from primdispatch.host.lru import fork_safe_lock
 
-_TYPES = {"f32": "fp32", "f16": "fp16", "bf16": "bf16", "s32": "i32", "s8": "i8", "u8": "u8"}
+_TYPES = {"f32": "fp32", "f16": "fp16", "bf16": "bf16"}
+_TYPES |= {"s32": "i32", "s16": "i16", "u16": "u16", "s8": "i8", "u8": "u8"}
 _FILE = "<primdispatch kernel>"
 _lock = fork_safe_lock()
 

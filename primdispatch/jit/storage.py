@@ -60,6 +60,7 @@ STORAGE = {
     "bf16": Storage(lambda raw: (IntVec.of(raw.cast("zext", "i32")) << 16).as_bits(), _to_bf16),
     "s32": _integers(32, signed=True),
     "s16": _integers(16, signed=True),
+    "u16": _integers(16, signed=False),
     "s8": _integers(8, signed=True),
     "u8": _integers(8, signed=False),
 }

@@ -9,7 +9,7 @@ import numpy as np
 from primdispatch.arrays.buffers import Shape
 from primdispatch.core.counting import ceil_div
 from primdispatch.core.types import SMALLEST_WEIGHT
-from primdispatch.desc.dtypes import NAMES, Array
+from primdispatch.desc.dtypes import Array, type_name
 from primdispatch.host.isa import Isa
 from primdispatch.jit.builder import Builder, Var
 from primdispatch.jit.pool import Job, job_scratch_bytes
@@ -19,7 +19,6 @@ from primdispatch.jit.vectors import IntVec, Vec
 from primdispatch.kernels.products import Product
 from primdispatch.kernels.reorder import load_transposed
 
-_TYPES = {dtype: name for dtype, name in NAMES.items() if name in STORAGE} | {np.dtype("i2"): "s16"}
 # Dense orders of (g, oc, ic, kd, kh, kw), with t for the taps. Any other is gathered.
 _ORDERS = {"goti": (0, 1, 3, 4, 5, 2), "gtio": (0, 3, 4, 5, 2, 1), "goit": (0, 1, 2, 3, 4, 5)}
 READERS = {"goti": "transpose", "gtio": "copy", "goit": "transpose"}
@@ -28,9 +27,9 @@ _ROWS_AHEAD = 16
 
 def packable(weights: Array) -> Array:
     """Aligned, and of a type that the kernel reads."""
-    if weights.dtype in _TYPES and weights.flags.aligned:
-        return weights
-    return weights.astype(weights.dtype if weights.dtype in _TYPES else np.float32)
+    if not (weights.dtype.isnative and type_name(weights.dtype) in STORAGE):
+        return weights.astype(np.float32)
+    return weights if weights.flags.aligned else weights.copy(order="K")
 
 
 def packer(
@@ -38,7 +37,7 @@ def packer(
 ) -> Callable[[Array, Array], None]:
     """A function of (weights, packed), for weights with the shape, type and strides of `like`."""
     order = next((n for n, axes in _ORDERS.items() if like.transpose(axes).flags.c_contiguous), "")
-    spec = Pack(isa, product, _TYPES[like.dtype], READERS.get(order, "gather"))
+    spec = Pack(isa, product, str(type_name(like.dtype)), READERS.get(order, "gather"))
     shape, steps = like.shape, (stride // like.itemsize for stride in like.strides)
     values, task_bytes = spec.sizes(shape, order, width, run)
     values |= {f"step_{axis}": step for axis, step in zip("goidhw", steps, strict=True)}

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from primdispatch.api.functions import conv, conv_transpose, matmul
-from primdispatch.desc.dtypes import BYTES, NAMES, Array
+from primdispatch.desc.dtypes import BYTES, Array, type_name
 from primdispatch.errors import InvalidArguments
 from primdispatch.onnx.window import window_of
 
@@ -86,7 +86,7 @@ def _as_product(matrices: Array, a: Array, b: Array) -> Array:
 
 def _check_bytes(*arrays: Array) -> None:
     for array in arrays:
-        if NAMES.get(array.dtype) not in BYTES:
+        if type_name(array.dtype) not in BYTES:
             raise InvalidArguments(f"quantised tensors must be int8 or uint8, got {array.dtype}")
 
 

@@ -4,7 +4,6 @@ import itertools
 import math
 from collections.abc import Callable
 
-import ml_dtypes
 import numpy as np
 
 from primdispatch.arrays.blas import blas_threads
@@ -13,7 +12,7 @@ from primdispatch.cli.oracle import formula, sums
 from primdispatch.core.types import TOLERANCE
 from primdispatch.desc.attr import Attr
 from primdispatch.desc.conv import ConvDesc, DeconvDesc
-from primdispatch.desc.dtypes import BYTES, FLOATS, Array
+from primdispatch.desc.dtypes import BYTES, FLOATS, NUMPY_DTYPES, Array
 from primdispatch.desc.matmul import MatmulDesc
 from primdispatch.desc.operation import Desc, data_of
 from primdispatch.desc.post_ops import Sum
@@ -41,8 +40,7 @@ class Oracle:
         if any(isinstance(op, Sum) for op in attr.post_ops):
             self._stored_old, self._old = workload.stored_dst.copy(), self._old.copy()
         self._dtype = self._old.dtype
-        limits = ml_dtypes.finfo if dst.dtype in FLOATS else np.iinfo
-        self._low, self._high = float(limits(self._dtype).min), float(limits(self._dtype).max)
+        self._low, self._high = _limits(dst.dtype)
 
         self._is_exact = self._is_integer and not formula.is_transcendental(attr)
         self._accuracy = _accuracy(desc, "f32" if self._is_integer else "f64")
@@ -154,6 +152,13 @@ def oracle_for(desc: Desc, attr: Attr, workload: Workload) -> Oracle | GradientO
     if not isinstance(desc, MatmulDesc) and desc.prop_kind == "backward_weights":
         return GradientOracle(desc, workload)
     return Oracle(desc, attr, workload)
+
+
+def _limits(dtype: str) -> tuple[float, float]:
+    """The least and the greatest value of a type. bf16 has nearly the range of f32."""
+    kind = NUMPY_DTYPES["f32" if dtype == "bf16" else dtype]
+    limits = np.finfo(kind) if dtype in FLOATS else np.iinfo(kind)
+    return float(limits.min), float(limits.max)
 
 
 def _accuracy(desc: Desc, also: str) -> float:

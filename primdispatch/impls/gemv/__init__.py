@@ -43,7 +43,7 @@ def _cut(kernel: Multiply, extent: Extent, threads: int) -> Tasks:
 
 
 def _packing(p: Problem) -> Permuted:
-    dtype = "f32" if p.weights.dtype in ("f64", "s32") else p.weights.dtype
+    dtype = "f32" if itemsize(p.weights.dtype) >= 4 else p.weights.dtype
     if p.weights_zero_points:
         dtype = "f16"  # holds every difference of two bytes
     elif dtype == "f32" and not p.packs_each_call and p.oc > 1:
