@@ -2,8 +2,8 @@
 
     python benchmarks/soak.py COUNT SEED
 
-It needs the `test` extra. Each failure prints a line that repeats it, from the `tests` folder and
-after `from operations import *`.
+It needs the `test` extra. Each failure prints a line that repeats it, after
+`from soak import *` in this folder.
 """
 
 import argparse
@@ -22,6 +22,7 @@ from cases import algorithm_of, is_generated, runnable
 from geometry import BYTES, HALVES, problems
 from layers import VIEWS
 from operations import Case, DataGradient, Product, Transposed, WeightsGradient
+from promises import KINDS, check_promises, hard_data
 
 import primdispatch as pdx
 
@@ -79,7 +80,7 @@ def resized(case, rng):
 
 
 def trials(rng):
-    """Endless (case, attributes), in runs that share their kernels."""
+    """Endless (case, kind of data, attributes), in runs that share their kernels."""
     while True:
         of = rng.choice(OPERATIONS)
         entry = rng.choice(runnable(of))
@@ -93,7 +94,17 @@ def trials(rng):
                 attr = {"impl": entry, "threads": rng.choice([1, 1, 2, 3])}
                 if rng.random() < 0.2:
                     attr["max_scratch"] = rng.choice([20_000, 100_000, 500_000])
-                yield resized(case, rng), attr
+                is_hard = of in FUSING and case.dtype not in BYTES and rng.random() < 0.6
+                kind = (rng.choice(list(KINDS)), rng.getrandbits(16)) if is_hard else None
+                yield resized(case, rng), kind, attr
+
+
+def check(case, kind, **attr):
+    """With `kind`, which is a name and a seed, each output is judged by its own window."""
+    if kind:
+        check_promises(case, *hard_data(case, *kind), **attr)
+    else:
+        case.check(**attr)
 
 
 def main():
@@ -103,18 +114,19 @@ def main():
     arguments = parser.parse_args()
     faulthandler.enable()
     warnings.simplefilter("error", RuntimeWarning)
+    warnings.simplefilter("ignore", pdx.PerformanceWarning)  # of the tight budgets
 
     start, outcomes, entries = time.perf_counter(), Counter(), set()
-    for case, attr in trials(random.Random(arguments.seed)):
+    for case, kind, attr in trials(random.Random(arguments.seed)):
         if outcomes["right"] + outcomes["wrong"] >= arguments.count:
             break
         try:
-            case.check(**attr)
+            check(case, kind, **attr)
         except pdx.Unimplemented:
             outcomes["refused"] += 1
         except Exception as error:
             outcomes["wrong"] += 1
-            print(f"{case!r}.check(**{attr})  # {error!r:.200}", flush=True)
+            print(f"check({case!r}, {kind!r}, **{attr})  # {error!r:.200}", flush=True)
         else:
             outcomes["right"] += 1
             entries.add((type(case), attr["impl"]))

@@ -47,6 +47,17 @@ class Case(Layer):
     def sums(self, x, w):
         return oracle.conv(x, w, mode=self.mode, **self.window)
 
+    def window_bound(self, x, w):
+        """For each output, its sum of |w| times the largest value in its window."""
+        loudness = np.abs(x).reshape(len(x), self.groups, self.ic, *self.size).max(axis=2)
+        loudest = loudness
+        for axis, taps in enumerate(self.kernel):  # a maximum over a box is separable
+            only = self._along(axis)
+            pickers = np.eye(taps).reshape(taps, 1, 1, *only.kernel).repeat(self.groups, axis=1)
+            loudest = np.max([only.sums(loudest, picker) for picker in pickers], axis=0)
+        norms = np.abs(w).reshape(len(w), -1).sum(axis=1)
+        return loudest.repeat(self.oc, axis=1) * norms.reshape(-1, *[1] * len(self.size))
+
     def options(self):
         options = {
             "layout": "channels_last" if self.channels_last else None,
@@ -62,6 +73,17 @@ class Case(Layer):
             return oracle.swap_channels(w, self.groups)
         logical = "oi" + "dhw"[-len(self.size) :]
         return w.transpose([logical.index(letter) for letter in self.options()["weights_layout"]])
+
+    def _along(self, axis):
+        """The same window on this axis, and none on the others."""
+        neutral = {"kernel": 1, "stride": 1, "dilation": 1, "padding": (0, 0), "output_padding": 0}
+        return self.but(
+            **{
+                name: tuple(v if a == axis else other for a, v in enumerate(getattr(self, name)))
+                for name, other in neutral.items()
+                if hasattr(self, name)
+            }
+        )
 
     def _along_weights(self, values, w):
         return np.reshape(values, (-1,) + (1,) * (w.ndim - 1))
@@ -106,6 +128,10 @@ class Product(Layer):
 
     def sums(self, x, w):
         return oracle.matmul(x, w)
+
+    def window_bound(self, x, w):
+        loudest = np.broadcast_to(np.abs(x).max(axis=-1, keepdims=True), x.shape)
+        return oracle.matmul(loudest, np.abs(w))
 
     def options(self):
         return {}

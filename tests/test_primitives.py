@@ -50,6 +50,7 @@ def test_every_tag_executes(entry, tags):
 
 
 @pytest.mark.parametrize("text", ["g2ic4oc6iw19kw3sw2dw1pw2", "g3ic9oc3id6kd2pd1"])
+@pytest.mark.filterwarnings("ignore:max_scratch")
 def test_blocked_tensors_are_cut_into_bands(text):
     desc = pdx.ConvDesc.parse(text, "aBx8b")
     p = pdx.Convolution(desc, pdx.Attr(max_isa="numpy", max_scratch=2000))

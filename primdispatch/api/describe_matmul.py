@@ -68,7 +68,12 @@ def _weights_tag(weights: Form, ndim: int) -> str:
     if matrices.flags.c_contiguous:
         return letters
     is_transposed = matrices.ndim > 1 and matrices.mT.flags.c_contiguous
-    return letters[:-2] + letters[-1] + letters[-2] if is_transposed else "any"
+    return _transposed_tag(ndim) if is_transposed else "any"
+
+
+def _transposed_tag(ndim: int) -> str:
+    letters = "abcd"[:ndim]
+    return letters[:-2] + letters[-1] + letters[-2]
 
 
 def describe_matmul(request: Request) -> Description:
@@ -102,13 +107,16 @@ def describe_matmul(request: Request) -> Description:
         shape = to_logical(broadcast_shape("bias", request.bias.shape, out_shape))
         bias = MemoryDesc(shape, types.bias, "abx")
     weights_tag = _weights_tag(request.weights, len(dims)) if is_once else "any"
+    src, src_tag = folding.in_order(_hollow(request.src)), "any"
+    is_dense = src.flags.c_contiguous
+    if not is_dense and repeats == 1 and src.mT.flags.c_contiguous:
+        is_dense, src_tag = True, _transposed_tag(len(dims))
     desc = MatmulDesc(
-        MemoryDesc((*dims[:-1], left[-1]), types.src),
+        MemoryDesc((*dims[:-1], left[-1]), types.src, src_tag),
         MemoryDesc(weights_dims, types.weights, weights_tag),
         MemoryDesc(dims, types.dst),
         bias,
     )
-    is_dense = folding.in_order(_hollow(request.src)).flags.c_contiguous
     stored = [axis for axis in folding.order if full[axis] != 1]
     return Description(
         desc,

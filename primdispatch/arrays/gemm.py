@@ -17,6 +17,8 @@ from primdispatch.desc.dtypes import Array
 
 # The register tile of OpenBLAS's kernel for small products.
 _TILE_ROWS, _TILE_COLUMNS = 6, 64
+_LONG_REDUCTION = 1 << 15
+_PARTIAL_SUMS = 1 << 12  # that one call of BLAS may leave, beyond one for each result
 
 
 def native_layout(p: Problem) -> Layout:
@@ -43,7 +45,9 @@ def reduction_piece(depth: int, results: int = 0) -> int:
 
 
 def spare_shape(results: int, depth: int) -> Shape:
-    """For `product`."""
+    """The spare values that `product` needs."""
+    if depth > _LONG_REDUCTION:
+        return (3 * results + _PARTIAL_SUMS,)
     return (results if reduction_piece(depth) < depth else 0,)
 
 
@@ -56,6 +60,9 @@ def product(rows: Array, panels: Array, out: Array, limit: int, spare: Array) ->
     """
     *batch, count, depth = rows.shape
     width = panels.shape[-1]
+    if depth > _LONG_REDUCTION:
+        yield _long_product, rows, panels, out, spare
+        return
     piece = reduction_piece(depth, 0 if limit else count * width)
     height = limit // (piece * width) // _TILE_ROWS * _TILE_ROWS or count
     whole = count - count % height
@@ -72,6 +79,25 @@ def product(rows: Array, panels: Array, out: Array, limit: int, spare: Array) ->
                 yield np.matmul, left, weights, np.moveaxis(target, -2, -4)
         if start:
             yield np.add, out, partial, out
+
+
+def _long_product(rows: Array, panels: Array, out: Array, spare: Array) -> None:
+    """`product` for too many pieces to add up one by one, or in f32."""
+    *batch, count, depth = rows.shape
+    width, values = panels.shape[-1], spare.view(np.uint8)
+    totals = np.ndarray((*batch, panels.shape[-3], count, width), np.float64, values)
+    totals[...] = 0
+    spare, start = values[totals.nbytes :].view(spare.dtype), 0
+    while left := depth - start:
+        piece = min(left, reduction_piece(depth, count * width))
+        pieces = min(left // piece, spare.size // totals.size)
+        terms = slice(start, start + pieces * piece)
+        start = terms.stop
+        a = rows[..., terms].reshape(*batch, 1, count, pieces, piece).swapaxes(-2, -3)
+        b = panels[..., terms, :].reshape(*panels.shape[:-2], pieces, piece, width)
+        partial = shaped(spare, (*totals.shape[:-2], pieces, count, width))
+        totals += np.matmul(a, b, out=partial).sum(axis=-3, dtype=np.float64)
+    out.reshape(*batch, count, -1, width)[...] = totals.swapaxes(-2, -3)
 
 
 @attrs.frozen
@@ -92,7 +118,10 @@ class GroupedProduct:
     ) -> Iterator[Call]:
         if self.layout is Layout.CHANNELS_FIRST:
             out: Array = sums.transpose(0, 4, 1, 2, 3).reshape(p.batch, p.groups, p.oc, -1)
-            yield np.matmul, weights.reshape(p.groups, p.oc, -1), rows, out
+            factors = np.broadcast_to(
+                weights.reshape(p.groups, p.oc, -1), (*out.shape[:3], rows.shape[2])
+            )
+            yield from product(factors, rows[:, :, None], out, 0, spare)
         else:
             rows = rows.reshape(p.pixels, p.groups, -1).swapaxes(0, 1)
             panels = weights.reshape(p.groups, -1, rows.shape[-1], self.width)

@@ -32,6 +32,7 @@ class Target:
     threads: int
     l2_bytes: int
     max_scratch: int  # for choices that smaller bands cannot undo
+    scratch_may_grow: bool = False  # the caller set no budget, so one block may take more
     gpu: Gpu | None = None  # on a GPU engine
 
     def waiting_bytes(self, nbytes: float) -> float:

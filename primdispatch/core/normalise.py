@@ -125,18 +125,23 @@ def _matmul(desc: MatmulDesc, usage: Usage) -> dict[str, Any]:
     ndim = len(dims)
     order = [axis for axis in (*own, *shared, ndim - 2, ndim - 1) if dims[axis] != 1]
 
+    size = (1, max(1, math.prod(dims[axis] for axis in shared)), max(1, dims[-2]))
+
     def tensor(matrices: MemoryDesc, regular: bool) -> Tensor:
         layout = format_of(matrices)
         stored = layout.order if layout else range(ndim)
-        inner = matrices.dims[-1] == 1 or stored[-1] == ndim - 1
         rows = [axis for axis in stored if axis in order and axis < ndim - 1]
-        regular &= inner and rows == [axis for axis in order if axis < ndim - 1]
+        regular &= rows == [axis for axis in order if axis < ndim - 1]
         regular &= matrices.dims[:-1] == dims[:-1] and matrices.dims[-1] > 0
+        is_transposed = regular and size[1] == 1 and tuple(stored[-2:]) == (ndim - 1, ndim - 2)
+        is_transposed &= min(matrices.dims[-2:]) > 1
+        regular &= matrices.dims[-1] == 1 or stored[-1] == ndim - 1
         tag = matrices.tag if layout else "abcdef"[:ndim]
-        last = Layout.CHANNELS_LAST
+        last, first = Layout.CHANNELS_LAST, Layout.CHANNELS_FIRST
+        if is_transposed and matrices is desc.src:
+            return Tensor(matrices.dtype, tag, first, frozenset([first]))
         return Tensor(matrices.dtype, tag, last, frozenset([last] * regular))
 
-    size = (1, max(1, math.prod(dims[axis] for axis in shared)), max(1, dims[-2]))
     return {
         "kind": "matmul",
         "rank": 2,

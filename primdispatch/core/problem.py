@@ -119,11 +119,16 @@ class Problem:
 
     @functools.cached_property
     def sum_bound(self) -> int:
+        return self.product_bound * self.terms
+
+    @functools.cached_property
+    def terms(self) -> int:
+        """Of one output's sum, at most."""
         taps = self.taps
         if self.transposed:  # an output meets only some of the taps
             axes = zip(self.kernel, self.strides, self.dilation, strict=True)
             taps = math.prod(ceil_div(k, s // math.gcd(s, d)) for k, s, d in axes)
-        return self.product_bound * self.ic * taps
+        return self.ic * taps
 
     @functools.cached_property
     def arithmetic(self) -> Arithmetic:

@@ -46,6 +46,8 @@ SMALLEST_WEIGHT = dict.fromkeys(("f32", "bf16"), float(np.finfo(np.float32).tiny
 
 # The promised relative L2 error against float64.
 TOLERANCE = {"f64": 1e-12, "f32": 2e-5, "f16": 1e-3, "bf16": 8e-3}
+# The promised error of each output, over (sum of |w|) * (the largest value in its window).
+WINDOW_TOLERANCE = {"f64": 1e-12, "f32": 1e-4}
 
 
 def itemsize(dtype: str) -> int:

@@ -18,6 +18,7 @@ from primdispatch.core.types import itemsize
 from primdispatch.host.isa import Isa
 
 DEFAULT_MAX_SCRATCH = 60 << 20  # leaves room under 64 MiB for NumPy's own small buffers
+_MOST_GROWTH, _GROWTH_FOR_THREADS = 256, 16  # of that default, in sizes of the problem's arrays
 _STAGED_BAND_BYTES = 12 << 20  # copies of this size are still in the last cache when they are read
 _BAND_FLOPS_PER_THREAD = 2.5e10  # about a quarter of a second
 _FEWEST_PIXELS = 128  # with fewer rows, BLAS would spend its time on reading the weights
@@ -99,6 +100,21 @@ def _most_pixels(p: Problem, conf: Conf) -> float:
     flops = _BAND_FLOPS_PER_THREAD * (conf.work.threads if conf.blas_threads else 1)
     efficient = max(_FEWEST_PIXELS, math.prod(conf.band_multiple))
     return max(efficient, p.pixels * flops / max(conf.work.flops, 1))
+
+
+def default_budget(p: Problem, conf: Conf, threads: int) -> int:
+    """The scratch that a conf may take if the caller sets no limit.
+
+    It grows where a huge window's smallest useful band needs more, in step with the problem.
+    """
+    block = cast(Extent, tuple(map(min, p.extent, (1, *conf.band_multiple))))
+    copies = _window_cells(p, conf, block) * p.in_channels * itemsize(p.src.dtype)
+    copies += math.prod(block) * p.out_channels * itemsize(p.dst.dtype) * (1 + len(p.operand_steps))
+    needed = executor_bytes(p, conf, block, threads) + 2 * copies if p.batch else 0
+    team = threads if conf.parallel_bands else 1
+    problem_bytes = p.data_bytes + p.weights_elements * p.arithmetic.itemsize
+    wanted = min(team * needed, max(needed, _GROWTH_FOR_THREADS * problem_bytes))
+    return max(DEFAULT_MAX_SCRATCH, min(wanted + (1 << 20), _MOST_GROWTH * problem_bytes))
 
 
 def plan_bands(p: Problem, conf: Conf, staged: Staged, threads: int, budget: int) -> Bands:

@@ -18,6 +18,7 @@ from primdispatch.host.isa import ISAS, Isa, host_isas, jit_installed
 
 # NumPy does this much in about a millisecond, and compiling takes a hundred times that.
 TINY_FLOPS = 2_000_000
+_LONGEST_GENERATED_SUM = 256 * F32.longest_running_sum  # kernels keep one level of subtotals
 
 # Codes of the refusals that hold for an executor whatever the algorithm.
 EXECUTOR_CODES = ("isa", "max_isa", "extra", "executor_dtype", "overflow", "tiny")
@@ -74,6 +75,9 @@ def executor_refusals(isa: Isa | None, p: Problem, attr: Attr) -> Iterator[Reaso
         yield unsupported("executor_dtype", "f64", "f32", message=message, fix="use f32")
     if p.is_integer and p.sum_bound > S32_MAX:
         yield overflow(p, "generated code sums in s32", None)
+    if not (p.is_integer or p.reads_only) and p.terms > _LONGEST_GENERATED_SUM:
+        message = f"a sum has {p.terms:,} terms, and its subtotals would drift in generated code"
+        yield unsupported("reduction", p.terms, _LONGEST_GENERATED_SUM, message=message)
     if p.one_call and p.flops < TINY_FLOPS:
         message = f"one call of {p.flops:,} operations is not worth compiling, want {TINY_FLOPS:,}"
         yield heuristic("tiny", p.flops, TINY_FLOPS, message=message, fix="use plan_conv")

@@ -18,11 +18,16 @@ from primdispatch.dispatch.execution import Execution
 from primdispatch.dispatch.gpu_entries import is_gpu
 from primdispatch.dispatch.gpu_execution import GpuExecution
 from primdispatch.dispatch.report import Report
+from primdispatch.dispatch.units import duration
 from primdispatch.dispatch.verdict import Verdict
 from primdispatch.errors import PerformanceWarning, Unimplemented
 from primdispatch.host.lru import ByteLru
 
 _LARGE_FLOPS = 100_000_000
+_NOTICEABLE_SECONDS, _DEAR_BUDGET = (
+    0.01,
+    10,
+)  # a budget that costs so many times the time is warned of
 # A report takes about 16 KiB, and a primitive may keep a kernel alive that its own cache dropped.
 _REPORT_BYTES = 24 << 10
 _KERNEL_BYTES = 200 << 10
@@ -113,7 +118,23 @@ def _create(desc: Desc, attr: Attr, usage: Usage) -> Primitive:
     if chosen.entry.algorithm.name == "reference" and not attr.impl and p.flops >= _LARGE_FLOPS:
         message = f"a large problem falls to the slow reference implementation:\n{report}"
         warnings.warn(message, PerformanceWarning, stacklevel=_callers_level())
+    elif attr.max_scratch is not None:
+        _warn_of_budget(desc, attr, usage, chosen)
     return Primitive(chosen.entry.name, report, walk.execution_of(chosen, p, attr))
+
+
+def _warn_of_budget(desc: Desc, attr: Attr, usage: Usage, chosen: walk.Candidate) -> None:
+    if (seconds := chosen.seconds or 0.0) < _NOTICEABLE_SECONDS:
+        return
+    heuristics = "default" if attr.heuristics == "measure" else attr.heuristics
+    free = dispatch(desc, attrs.evolve(attr, max_scratch=None, heuristics=heuristics), usage)
+    best = next((verdict for verdict in free.report.verdicts if verdict.accepted), None)
+    if best and best.seconds and seconds > _DEAR_BUDGET * best.seconds:
+        message = (
+            f"max_scratch={attr.max_scratch} leaves {chosen.entry.name} (~{duration(seconds)}); "
+            f"without it, {best.impl} would run (~{duration(best.seconds)})"
+        )
+        warnings.warn(message, PerformanceWarning, stacklevel=_callers_level())
 
 
 def _callers_level() -> int:

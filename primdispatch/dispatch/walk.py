@@ -14,6 +14,7 @@ from primdispatch.dispatch import acl, entries, gpu_entries
 from primdispatch.dispatch.bands import (
     DEFAULT_MAX_SCRATCH,
     Limits,
+    default_budget,
     expected_staging,
     plan_bands,
     staging_work,
@@ -55,9 +56,10 @@ def execution_of(candidate: Candidate, p: Problem, attr: Attr) -> Execution | Gp
     assert candidate.conf
     if isinstance(candidate.conf, GpuConf):
         return GpuExecution(p, candidate.conf, attr)
-    limits = Limits(
-        min(threads_of(attr), core_budget()), _planned_threads(attr), scratch_budget(attr)
-    )
+    planned, budget = _planned_threads(attr), scratch_budget(attr)
+    if attr.max_scratch is None:
+        budget = default_budget(p, candidate.conf, planned)
+    limits = Limits(min(threads_of(attr), core_budget()), planned, budget)
     return Execution(p, candidate.conf, candidate.entry.isa, limits, attr)
 
 
@@ -76,7 +78,9 @@ def ask_all(algorithms: tuple[Algorithm, ...], p: Problem, attr: Attr) -> list[C
 
     candidates = []
     for entry in listed:
-        target = Target(entry.isa, threads, l2_bytes(), scratch_budget(attr), gpu)
+        target = Target(
+            entry.isa, threads, l2_bytes(), scratch_budget(attr), attr.max_scratch is None, gpu
+        )
         found = _ask(entry, p, target)
         reasons = (
             *for_all,
@@ -101,6 +105,8 @@ def _ask(entry: Entry, p: Problem, target: Target) -> Candidate:
         copies, reorders = 0.0, least > 0
     else:
         staged = expected_staging(p, conf)
+        if target.scratch_may_grow:
+            budget = default_budget(p, conf, target.threads)
         bands = plan_bands(p, conf, staged, target.threads, budget)
         least, reorders = bands.scratch_bytes, staged.any
         copies = seconds(staging_work(p, staged, bands, entry.isa, target.threads), entry.isa)

@@ -25,10 +25,10 @@ class VectorMath:
         return self._k.select(condition, lift(then), lift(otherwise))
 
     def at_least(self, x: Vec, bound: Vec | float) -> Vec:
-        return self.select(x < bound, bound, x)
+        return x.larger(bound)
 
     def at_most(self, x: Vec, bound: Vec | float) -> Vec:
-        return self.select(x > bound, bound, x)
+        return x.smaller(bound)
 
     def exp(self, x: Vec) -> Vec:
         power, excess = self._split(x)

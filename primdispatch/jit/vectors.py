@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import struct
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Self
 
 import numpy as np
@@ -192,6 +192,26 @@ class Vec(Vector):
 
     def is_nan(self) -> Mask:
         return self.compare("uno", self)
+
+    def larger(self, other: Vec | float) -> Vec:
+        """The maximum, in one instruction. Where either is NaN, it gives this vector's lane."""
+        return (self < other).select(self.lift(other), self)
+
+    def smaller(self, other: Vec | float) -> Vec:
+        """The minimum, with NaN as in `larger`."""
+        return (self > other).select(self.lift(other), self)
+
+    def greatest(self) -> Vec:
+        """The maximum of the lanes, in every lane."""
+        return self.across(Vec.larger)
+
+    def across(self, combine: Callable[[Vec, Vec], Vec]) -> Vec:
+        """All the lanes combined, in every lane."""
+        total, distance = self, self.count // 2
+        while distance:
+            total = combine(total, total.shuffle([n ^ distance for n in range(self.count)]))
+            distance //= 2
+        return total
 
     def fma(self, factor: Vec | float, addend: Vec | float) -> Vec:
         """self * factor + addend"""

@@ -6,36 +6,36 @@ kernels in 1-D to 3-D.
 
 import bisect
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import cast
 
 import attrs
 
 from primdispatch.arrays import gemm
-from primdispatch.core import implementation
 from primdispatch.core.cost import Work
 from primdispatch.core.counting import ceil_div, round_up
-from primdispatch.core.implementation import Algorithm, Conf, Runner, Target
-from primdispatch.core.problem import Extent, Problem, Triple
+from primdispatch.core.implementation import Algorithm, Conf, Target
+from primdispatch.core.problem import Problem, Triple
 from primdispatch.core.reason import Reason, Refusal, unsupported
 from primdispatch.core.types import inexact_refusals
-from primdispatch.desc.memory import MemoryDesc
-from primdispatch.impls.fft.executor import Executor, Spectra
+from primdispatch.impls.fft.executor import Executor
+from primdispatch.impls.fft.spectra import Spectra
 
 _MAX_SPECTRA_BYTES = 1 << 30
 _FEW_TAPS = 16  # below this it never wins, so the search for its best block is saved
-_FEW_VALUES = 4096  # up to here the calls take all the time, so f64 is free
 _GROWTHS = (2, 3, 4, 6, 9, 16)  # blocks to try, as multiples of the kernel's span
+_TIGHT_GROWTHS = (1.1, 1.25, 1.5)  # likewise, under a budget that has no room for those
+_WINDOWS_OF_SCRATCH = 500  # blocks of three spans take this much in 3-D
 # Lengths that the FFT is quick at.
 _LENGTHS = sorted(odd << bits for odd in (1, 3, 5, 9, 15) for bits in range(90))
 
 
-def _block(p: Problem, growth: int) -> tuple[Triple, Triple]:
+def _block(p: Problem, growth: float) -> tuple[Triple, Triple]:
     """Lengths that cut each axis evenly, the width into pairs, and the outputs that they give."""
     lengths, outputs = [], []
     for axis, size in enumerate(p.out_size):
         span, stride = len(p.window(axis, 0, 1)), p.strides[axis]
-        longest = 1 if span == 1 else max(growth * span, 16)
+        longest = 1 if span == 1 else max(math.ceil(growth * span), 16)
         blocks = round_up(ceil_div(size, (longest - span) // stride + 1), 2 if axis == 2 else 1)
         needed = len(p.window(axis, 0, ceil_div(size, blocks)))
         lengths.append(_LENGTHS[bisect.bisect_left(_LENGTHS, needed)] if span > 1 else 1)
@@ -46,7 +46,7 @@ def _block(p: Problem, growth: int) -> tuple[Triple, Triple]:
 def _conf(p: Problem, target: Target, lengths: Triple, outputs: Triple) -> Conf:
     packing = Spectra(p.weights_shape, p.arithmetic.name, lengths, p.dilation)
     executor = Executor(layout=gemm.native_layout(p), packing=packing, outputs=outputs)
-    grid, points = math.prod(executor.grid(p.extent)), packing.points
+    grid, points = math.prod(executor.grid(p.extent)) // 2, packing.points
     pairs, channel_pairs = p.batch * grid, p.in_channels * p.oc
     values = pairs * points * (p.in_channels + p.out_channels)
     per_point = 60 * (8 + math.log2(points))
@@ -66,28 +66,20 @@ def _conf(p: Problem, target: Target, lengths: Triple, outputs: Triple) -> Conf:
         target,
         f"overlap-save in blocks of {'x'.join(map(str, p.spatial(lengths)))}",
         packing,
-        gemm.with_copies(Work(flops=values * per_point + mixing), p, copied, 90),
+        gemm.with_copies(Work(flops=values * per_point + mixing), p, copied, 120),
         band_multiple=(*outputs[:2], 2 * outputs[2]),
     )
     transforms = Work(flops=channel_pairs * points * per_point, numpy_bytes=12 * packing.size)
     return attrs.evolve(conf, packing_work=attrs.evolve(transforms, calls=20 * p.ic))
 
 
-def _doubled(p: Problem) -> Problem:
-    return attrs.evolve(p, weights=MemoryDesc(p.weights.dims, "f64"))
+def _confs(p: Problem, target: Target, growths: Sequence[float]) -> list[Conf]:
+    blocks = dict.fromkeys(_block(p, growth) for growth in growths)
+    return [_conf(p, target, *block) for block in blocks]
 
 
-@attrs.frozen
-class _InDoubles:
-    """Transforms spread their rounding over all outputs, so in f32 not even a zero is exact."""
-
-    inner: implementation.Executor
-
-    def scratch_bytes(self, p: Problem, extent: Extent, threads: int) -> int:
-        return self.inner.scratch_bytes(_doubled(p), extent, threads)
-
-    def build(self, p: Problem, threads: int) -> Runner:
-        return self.inner.build(_doubled(p), threads)
+def _spectra_bytes(p: Problem, conf: Conf) -> int:
+    return conf.packing.size * p.arithmetic.itemsize
 
 
 def _refusals(p: Problem) -> Iterator[Reason]:
@@ -100,29 +92,33 @@ def _refusals(p: Problem) -> Iterator[Reason]:
 def init_conf(p: Problem, target: Target) -> Conf | Refusal:
     if reasons := tuple(_refusals(p)):
         return reasons
-    if p.src_elements + p.dst_elements > _FEW_VALUES:
-        return _best_conf(p, target)
-    conf = _best_conf(_doubled(p), target)
-    return (
-        attrs.evolve(conf, executor=_InDoubles(conf.executor)) if isinstance(conf, Conf) else conf
-    )
-
-
-def _best_conf(p: Problem, target: Target) -> Conf | Refusal:
     growths = _GROWTHS if p.taps >= _FEW_TAPS else _GROWTHS[:1]
-    blocks = dict.fromkeys(_block(p, growth) for growth in growths)
-    confs = [_conf(p, target, *block) for block in blocks]
-    sizes = [conf.packing.size * p.arithmetic.itemsize for conf in confs]
-    if sizes[0] > _MAX_SPECTRA_BYTES:
-        message = f"the weights' spectra would take {sizes[0] >> 20:,} MiB, the limit is 1,024"
-        return (unsupported("spectra", sizes[0], _MAX_SPECTRA_BYTES, message=message),)
-    fitting = [
-        conf
-        for conf, nbytes in zip(confs, sizes, strict=True)
-        if nbytes <= _MAX_SPECTRA_BYTES
-        and conf.executor.scratch_bytes(p, (1, 1, 1, 1), 1) <= target.max_scratch // 2
-    ]
-    return min(fitting or confs[:1], key=lambda conf: conf.seconds(p, None))
+    confs = _confs(p, target, growths)
+    # A dense kernel's smallest spectra are up to 32 times its size.
+    most = max(_MAX_SPECTRA_BYTES, 32 * p.weights_elements * p.arithmetic.itemsize)
+    if (least := _spectra_bytes(p, confs[0])) > most:
+        message = (
+            f"the weights' spectra would take {least >> 20:,} MiB, the limit is {most >> 20:,}"
+        )
+        return (unsupported("spectra", least, most, message=message),)
+    room = target.max_scratch // 2
+    if target.scratch_may_grow:
+        window = p.taps * max(p.in_channels, p.out_channels) * p.arithmetic.itemsize
+        room = max(room, _WINDOWS_OF_SCRATCH * window)
+
+    def fitting(confs: list[Conf]) -> list[Conf]:
+        return [
+            conf
+            for conf in confs
+            if _spectra_bytes(p, conf) <= most
+            and conf.executor.scratch_bytes(p, (1, 1, 1, 1), 1) <= room
+        ]
+
+    choices = fitting(confs)
+    if not choices and not target.scratch_may_grow:
+        tight = _confs(p, target, _TIGHT_GROWTHS)
+        choices = fitting(tight) or tight[:1]
+    return min(choices or confs[:1], key=lambda conf: conf.seconds(p, None))
 
 
 ALGORITHM = Algorithm("fft", ("scipy",), init_conf, kind="fft")

@@ -1,82 +1,31 @@
-"""The FFT executor and its packed weights.
+"""The FFT executor.
 
 The weights are real, so two neighbouring blocks travel as the real and imaginary parts of one.
 That lets every transform run in place: fresh arrays would cost more in page faults than in sums.
 """
 
+from __future__ import annotations
+
 import math
+import operator
 from collections.abc import Iterator
-from typing import cast
 
 import attrs
 import numpy as np
 
 from primdispatch.arrays.buffers import Shape, shaped
 from primdispatch.arrays.direct import direct_sums
-from primdispatch.arrays.executor import Band, NumpyExecutor, flush_subnormals
+from primdispatch.arrays.executor import Band, NumpyExecutor
+from primdispatch.arrays.guards import is_whole, window_max
 from primdispatch.arrays.windows import padded
 from primdispatch.core.counting import ceil_div
 from primdispatch.core.implementation import Call
 from primdispatch.core.problem import Extent, Problem, Triple
 from primdispatch.desc.dtypes import Array
+from primdispatch.impls.fft.careful import ARRAYS_ALIVE, Careful
+from primdispatch.impls.fft.spectra import Spectra, Weights, as_complex, noise
 
-_FEW_PRODUCTS = 64  # up to this many channel pairs a group, element-wise products beat BLAS
-
-
-def _complex(pairs: Array) -> Array:
-    return pairs.view(np.complex64 if pairs.itemsize == 4 else np.complex128)
-
-
-@attrs.frozen
-class Spectra:
-    """The weights' conjugate spectra, then the plain weights, to recompute blocks with."""
-
-    shape: Shape
-    dtype: str
-    lengths: Triple
-    dilation: Triple
-
-    @property
-    def points(self) -> int:
-        return math.prod(self.lengths)
-
-    @property
-    def axes(self) -> list[int]:
-        """Those of the last three that are transformed."""
-        return [axis - 3 for axis, length in enumerate(self.lengths) if length > 1]
-
-    @property
-    def by_frequency(self) -> bool:
-        """Spectra are [group][frequency][ic][oc] if so, else [group][ic][oc][frequency]."""
-        return self.shape[2] > 1 and self.shape[1] * self.shape[2] > _FEW_PRODUCTS
-
-    @property
-    def size(self) -> int:
-        return 2 * self.points * math.prod(self.shape[:3]) + math.prod(self.shape)
-
-    def parts(self, packed: Array) -> tuple[Array, Array]:
-        """Spectra indexed [group][ic][oc][frequency], and plain weights."""
-        groups, oc, ic = self.shape[:3]
-        split = self.size - math.prod(self.shape)
-        spectra = _complex(packed[:split])
-        if self.by_frequency:
-            spectra = spectra.reshape(groups, -1, ic, oc).transpose(0, 2, 3, 1)
-        return spectra.reshape(groups, ic, oc, -1), packed[split:].reshape(self.shape)
-
-    def pack(self, weights: Array, packed: Array, threads: int) -> None:
-        import scipy.fft
-
-        spectra, plain = self.parts(packed)
-        plain[...] = weights
-        flush_subnormals(plain.reshape(-1), self.dtype)
-        groups, oc, ic, *kernel = self.shape
-        taps = (slice(0, n * step, step) for n, step in zip(kernel, self.dilation, strict=True))
-        spread = np.zeros((groups, oc, *self.lengths), plain.dtype)
-        placed = spread[:, :, *taps]
-        for channel in range(ic):
-            placed[...] = plain[:, :, channel]
-            # For real values, the inverse transform is the conjugate one, with its scaling.
-            spectra[:, channel] = scipy.fft.ifftn(spread, axes=self.axes).reshape(groups, oc, -1)
+_CAREFUL_SHARE = 8  # of a band's blocks, at most one in so many is treated carefully at once
 
 
 @attrs.frozen(kw_only=True)
@@ -85,69 +34,99 @@ class Executor(NumpyExecutor):
     outputs: Triple  # of one block
 
     def grid(self, extent: Extent) -> Triple:
-        """Of pairs of blocks, which lie side by side along the width."""
+        """The count of blocks. Along the width they come in pairs."""
         depth, height, width = map(ceil_div, extent[1:], self.outputs)
-        return depth, height, ceil_div(width, 2)
+        return depth, height, width + width % 2
 
     def buffers(self, p: Problem, extent: Extent) -> list[Shape]:
-        grid = self.grid(extent)
-        axes = zip(
-            (*grid[:2], 2 * grid[2]), self.outputs, p.strides, self.packing.lengths, strict=True
-        )
+        axes = zip(self.grid(extent), self.outputs, p.strides, self.packing.lengths, strict=True)
         sizes = ((count - 1) * outputs * stride + length for count, outputs, stride, length in axes)
-        values = 2 * extent[0] * math.prod(grid) * self.packing.points
-        spare = max(p.in_channels, p.out_channels) if self.packing.by_frequency else p.out_channels
-        channels = (max(p.in_channels, p.out_channels), p.out_channels, spare * (p.ic > 1))
-        return [(extent[0], p.in_channels, *sizes), *((count * values,) for count in channels)]
+        values = extent[0] * math.prod(self.grid(extent)) * self.packing.points
+        most = max(p.in_channels, p.out_channels)
+        spare = 0 if p.ic == 1 else most if self.packing.by_frequency else p.out_channels
+        counts = (most, p.out_channels, spare)
+        return [(extent[0], p.in_channels, *sizes), *((count * values,) for count in counts)]
 
     def temporary_bytes(self, p: Problem, extent: Extent) -> int:
-        for_direct_sums = 2 * math.prod(self.outputs) * (p.in_channels + p.out_channels)
-        flags = 2 * extent[0] * math.prod((*self.grid(extent), *self.outputs)) * p.out_channels
-        return max(for_direct_sums * p.arithmetic.itemsize, flags)
+        maps = 3 * math.prod(self.buffers(p, extent)[0]) // p.ic
+        careful = self._careful_blocks(extent) * self.packing.points * (p.ic + p.oc) * ARRAYS_ALIVE
+        return max(maps, careful) * p.arithmetic.itemsize
 
     def multiply(self, p: Problem, band: Band, buffers: list[Array]) -> Iterator[Call]:
         yield from padded(buffers[0].transpose(0, 2, 3, 4, 1), band.src, p)
         yield self._convolve, p, band.src, band.weights, band.sums, *buffers
 
     def _convolve(
-        self, p: Problem, src: Array, weights: Array, sums: Array, source: Array, *flat: Array
+        self, p: Problem, src: Array, packed: Array, sums: Array, source: Array, *flat: Array
     ) -> None:
+        weights = self.packing.unpacked(packed)
+        if math.isinf(weights.norm):  # their spectra are NaN
+            direct_sums(p, src, weights.plain, sums)
+            return
+        rounds = weights.are_whole and is_whole(source)
+        doubtful, is_empty = self._doubts(p, weights, rounds, source, flat[0])
+        planes = shaped(flat[0], (p.out_channels, p.batch, *self._covered(p)))
+        if doubtful is None or not doubtful.all():
+            self._transform(p, weights.spectra, source, planes, *flat)
+            if rounds:
+                np.add(np.rint(planes, out=planes), 0, out=planes)  # no -0
+            elif weights.are_non_negative and not (source < 0).any():
+                np.maximum(planes, 0, out=planes)
+        by_group = planes.reshape(p.groups, p.oc, *planes.shape[1:])
+        if is_empty is not None:
+            np.copyto(by_group, 0, where=is_empty[:, None])
+        if doubtful is not None:
+            self._convolve_carefully(p, weights, source, by_group, doubtful)
+        _copy_channels(sums, planes[:, :, : p.out_size[0], : p.out_size[1], : p.out_size[2]])
+
+    def _doubts(
+        self, p: Problem, weights: Weights, rounds: bool, source: Array, spare: Array
+    ) -> tuple[Array, Array] | tuple[None, None]:
+        """The blocks that one transform would spoil, and the outputs whose window is empty.
+
+        Both are indexed (group, image, d, h, w). With neither, one transform serves the band.
+        """
+        dtype, ratio = self.packing.dtype, self.packing.ratio
+        most = float(np.finfo(source.dtype).max) / (4 * self.packing.points * max(weights.norm, 1))
+        if rounds:
+            most = min(most, 0.5 / (noise(dtype, p.ic) * max(weights.norm, 1)))
+        sizes = np.abs(
+            source, out=shaped(spare, source.shape) if spare.size >= source.size else None
+        )
+        sizes = sizes.reshape(p.batch, p.groups, p.ic, *source.shape[2:]).swapaxes(0, 1)
+        loudness = sizes[:, :, 0] if p.ic == 1 else sizes.max(axis=2)
+        peaks = loudness.max(axis=(2, 3, 4), keepdims=True)
+        if peaks.max() <= most and window_max(loudness >= peaks / ratio, p, p.out_size).all():
+            return None, None
+
+        windows = window_max(loudness, p, self._covered(p)).copy()
+        is_empty = windows == 0
+        windows[is_empty] = np.inf
+        for axis, count in enumerate(p.out_size, start=2):
+            windows.swapaxes(axis, 0)[count:] = np.inf
+        quietest = self._by_block(windows).min(axis=(-3, -2, -1))
+        peaks = self._blocks(p, loudness).max(axis=(-3, -2, -1))
+        peaks = np.maximum(peaks[..., ::2], peaks[..., 1::2]).repeat(2, axis=-1)
+        return ~((peaks <= most) & (peaks / ratio <= quietest)), is_empty
+
+    def _transform(
+        self, p: Problem, spectra: Array, source: Array, planes: Array, *flat: Array
+    ) -> None:
+        """Fill `planes`, which lie in the first buffer, with the sums of all the blocks."""
         import scipy.fft
 
-        grid, axes = self.grid(p.extent), self.packing.axes
-        pairs = (p.batch, *grid, *self.packing.lengths)
-        signal = shaped(_complex(flat[0]), (p.in_channels, *pairs))
-        image, channel, *steps = source.strides
-        hops = [math.prod(axis) for axis in zip(steps, self.outputs, p.strides, strict=True)]
-        strides = (channel, image, *hops[:2], 2 * hops[2], *steps)
-        signal.real = np.ndarray(signal.shape, source.dtype, source, 0, strides)
-        signal.imag = np.ndarray(signal.shape, source.dtype, source, hops[2], strides)
-
-        spectra, plain = self.packing.parts(weights)
+        blocks, axes = self._blocks(p, source.swapaxes(0, 1)), self.packing.axes
+        even, odd = blocks[:, :, :, :, ::2], blocks[:, :, :, :, 1::2]
+        signal = shaped(as_complex(flat[0]), even.shape)
+        signal.real, signal.imag = even, odd
         signal = scipy.fft.fftn(signal, axes=axes, overwrite_x=True, workers=1)
-        mixed = self._mix(p, signal, spectra, *map(_complex, flat)).reshape(p.out_channels, *pairs)
+        mixed = self._mix(p, signal, spectra, *map(as_complex, flat))
+        mixed = mixed.reshape(p.out_channels, *even.shape[1:])
         result = scipy.fft.ifftn(mixed, axes=axes, norm="forward", overwrite_x=True, workers=1)
-
-        kept = result[
-            ..., *(slice(0, n * s, s) for n, s in zip(self.outputs, p.strides, strict=True))
-        ]
-        kept = kept.transpose(0, 1, 2, 5, 3, 6, 4, 7)
-        whole = shaped(flat[0], (*kept.shape[:-1], 2, self.outputs[2]))
-        whole[..., 0, :], whole[..., 1, :] = kept.real, kept.imag
-        planes = whole.reshape(
-            *whole.shape[:2], grid[0] * self.outputs[0], grid[1] * self.outputs[1], -1
-        )
-        _copy_channels(sums, planes[:, :, *map(slice, p.out_size)])
-
-        # A NaN or Inf anywhere in a pair of blocks spreads to all its outputs.
-        if not math.isfinite(np.vdot(whole, whole)):
-            spoilt = ~np.isfinite(whole).all(axis=(0, 3, 5, 7, 8))
-            size = (1, *self.outputs[:2], 2 * self.outputs[2])
-            for start in (np.argwhere(spoilt) * size).tolist():
-                box = sums[*(slice(at, at + n) for at, n in zip(start, size, strict=True))]
-                cells, part = p.cut(start, cast(Extent, box.shape[:4]))
-                window = src[start[0], None, *(slice(axis.start, axis.stop) for axis in cells)]
-                direct_sums(part, window, plain, box)
+        axis_steps = zip(self.outputs, p.strides, strict=True)
+        kept = result[..., *(slice(0, count * step, step) for count, step in axis_steps)]
+        target = self._by_block(planes)
+        target[:, :, :, :, ::2], target[:, :, :, :, 1::2] = kept.real, kept.imag
 
     def _mix(
         self, p: Problem, signal: Array, spectra: Array, reused: Array, total: Array, spare: Array
@@ -167,6 +146,41 @@ class Executor(NumpyExecutor):
             term = spare.reshape(total.shape)
             total += np.multiply(signal[:, channel, None], spectra[:, channel, :, None], out=term)
         return total
+
+    def _convolve_carefully(
+        self, p: Problem, weights: Weights, source: Array, planes: Array, doubtful: Array
+    ) -> None:
+        """`planes` are indexed (group, oc, image, d, h, w)."""
+        source = source.reshape(p.batch, p.groups, p.ic, *source.shape[2:])
+        cells = np.moveaxis(self._blocks(p, source.swapaxes(0, 1)), 2, -4)
+        sums, step = np.moveaxis(self._by_block(planes), 1, -4), self._careful_blocks(p.extent)
+        for group in np.flatnonzero(doubtful.any(axis=(1, 2, 3, 4))).tolist():
+            careful = Careful(p, self.packing, self.outputs, weights, group)
+            places = np.argwhere(doubtful[group])
+            for start in range(0, len(places), step):
+                some = tuple(places[start : start + step].T)
+                sums[group][some] = careful.convolve(cells[group][some])
+
+    def _covered(self, p: Problem) -> list[int]:
+        """The outputs of all the blocks, along each axis."""
+        return list(map(operator.mul, self.grid(p.extent), self.outputs))
+
+    def _careful_blocks(self, extent: Extent) -> int:
+        return ceil_div(extent[0] * math.prod(self.grid(extent)), _CAREFUL_SHARE)
+
+    def _blocks(self, p: Problem, cells: Array) -> Array:
+        """(..., d, h, w) of the padded source as overlapping blocks: (..., *grid, *lengths)."""
+        steps = cells.strides[-3:]
+        hops = map(math.prod, zip(steps, self.outputs, p.strides, strict=True))
+        shape = (*cells.shape[:-3], *self.grid(p.extent), *self.packing.lengths)
+        return np.lib.stride_tricks.as_strided(cells, shape, (*cells.strides[:-3], *hops, *steps))
+
+    def _by_block(self, outputs: Array) -> Array:
+        """(..., d, h, w) of whole blocks' outputs as (..., *grid, *outputs)."""
+        *outer, depth, height, width = outputs.shape
+        z, y, x = self.outputs
+        split = outputs.reshape(*outer, depth // z, z, height // y, y, width // x, x)
+        return split.transpose(*range(len(outer)), -6, -4, -2, -5, -3, -1)
 
 
 def _copy_channels(box: Array, planes: Array) -> None:

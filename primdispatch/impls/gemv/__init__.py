@@ -13,7 +13,7 @@ from primdispatch.arrays.executor import Permuted, matrices, packing_work, readi
 from primdispatch.core.cost import Work
 from primdispatch.core.counting import ceil_div, round_up, useful_threads
 from primdispatch.core.implementation import GENERATED, Algorithm, Conf, Target
-from primdispatch.core.problem import Extent, Problem
+from primdispatch.core.problem import Extent, Layout, Problem
 from primdispatch.core.reason import Refusal, unsupported
 from primdispatch.core.types import itemsize
 from primdispatch.impls.gemv.kernel import Multiply
@@ -61,7 +61,8 @@ def init_conf(p: Problem, target: Target) -> Conf | Refusal:
         return (unsupported("rows", rows, most, message=message),)
     packing, epilogue, lanes = _packing(p), Epilogue.of(p), target.isa.lanes
     is_column = p.oc == 1 and rows > 1
-    by_outputs = is_column or packing.order == "goidhw"
+    src_layout = p.src.layout if is_column else Layout.CHANNELS_LAST
+    by_outputs = src_layout is Layout.CHANNELS_LAST if is_column else packing.order == "goidhw"
     rows, outputs = (1, rows) if is_column else (rows, p.oc)
     kernel = Multiply(
         target.isa,
@@ -90,6 +91,7 @@ def init_conf(p: Problem, target: Target) -> Conf | Refusal:
             bytes=0.8 * packing.size * itemsize(packing.dtype) + target.waiting_bytes(p.data_bytes),
             threads=useful_threads(cut(p.extent, target.threads).count, target.threads),
         ),
+        src_layout=src_layout,
         fpmath=packing.dtype if is_narrowed else "strict",
     )
     return reading_in_place(p, conf, packing)

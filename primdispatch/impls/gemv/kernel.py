@@ -28,10 +28,10 @@ class Multiply:
     isa: Isa
     source: Source
     weights: str  # their type
-    by_outputs: bool  # the weights are [N][K]; else [K][N]
+    by_outputs: bool  # the matrix is [N][K]; else [K][N]
     rows: int  # at most
     ic: int
-    oc: int | None  # None: the weights are the one vector, and the source is the [N][K] matrix
+    oc: int | None  # None: the weights are the one vector, and the source is the matrix
     epilogue: Epilogue
 
     def scratch_floats(self, block: int) -> int:

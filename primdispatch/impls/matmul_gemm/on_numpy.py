@@ -10,7 +10,7 @@ from primdispatch.arrays.blas import small_product_limit
 from primdispatch.arrays.buffers import Shape
 from primdispatch.arrays.executor import Band, NumpyExecutor, Permuted, matrices, reading_in_place
 from primdispatch.core.implementation import Call, Conf, Target
-from primdispatch.core.problem import Extent, Layout, Problem
+from primdispatch.core.problem import Extent, Problem
 from primdispatch.desc.dtypes import Array
 
 
@@ -37,5 +37,5 @@ def numpy_conf(p: Problem, target: Target) -> Conf:
         packing, limit = attrs.evolve(packing, width=width), small_product_limit(target.threads)
     work = gemm.blas_work(p.batch, rows, p.ic, p.oc, target.threads)
     executor = _Executor(packing=packing, limit=limit)
-    conf = executor.conf(p, target, "BLAS", packing, work, src_layout=Layout.CHANNELS_LAST)
+    conf = executor.conf(p, target, "BLAS", packing, work, src_layout=p.src.layout)
     return reading_in_place(p, conf, packing)

@@ -11,6 +11,7 @@ from primdispatch.core.implementation import Conf, Target
 from primdispatch.core.problem import Extent, Problem
 from primdispatch.desc.dtypes import Array
 from primdispatch.host.isa import Isa
+from primdispatch.impls.winograd import limits
 from primdispatch.impls.winograd.integer import IntegerConvolve, IntegerPacking
 from primdispatch.impls.winograd.kernel import Convolve, TransformWeights, spread_stride
 from primdispatch.jit.pool import Job
@@ -29,7 +30,7 @@ _MIN_STREAMED_TILES = 48
 
 @attrs.frozen
 class _Packing:
-    """The plain panels, for blocks that must be recomputed, then the transformed ones."""
+    """The plain panels, for blocks that must be recomputed, the transformed ones, and `Limits`."""
 
     panels: Panels
     tile: int
@@ -48,7 +49,7 @@ class _Packing:
 
     @property
     def size(self) -> int:
-        return self.panels.size + self.transformed_size
+        return self.panels.size + self.transformed_size + limits.HEADER_VALUES
 
     def pack(self, weights: Array, packed: Array, threads: int) -> None:
         panels = self.panels
@@ -56,6 +57,7 @@ class _Packing:
         values = {"ic": self.shape[2], "padded_oc": panels.padded_oc, "width": panels.width}
         spec = TransformWeights(panels.isa, self.tile)
         Job(spec, values, tasks=panels.count, threads=threads)(packed)
+        packed[-limits.HEADER_VALUES :][:3] = limits.Limits.of(weights, packed.dtype)
 
 
 def _tile_count(extent: Extent, tile: int) -> int:
@@ -85,7 +87,7 @@ def _cut(
     )
     block_panels = ceil_div(panels.count, splits)
     task_bytes = block * rows * tile_bytes + 4 * (stride + 32 * positions)
-    task_bytes += 4 * block * rows * panels.width
+    task_bytes += block * rows * (4 * panels.width + 8)
     values = {
         "tiles": count,
         "block_tiles": block * rows,
@@ -114,6 +116,8 @@ def generated_conf(p: Problem, target: Target, isa: Isa, tile: int) -> Conf:
     micro = micro_kernel(
         isa, panels.product, rows, panels.vectors, 1, p.ic, block // rows, target.l2_bytes
     )
+    if not p.is_integer:
+        micro = attrs.evolve(micro, chunk=min(micro.chunk, limits.LONGEST_RUNNING_SUM))
     epilogue, positions = Epilogue.of(p), (tile + 2) ** 2
     products = micro.run * panels.padded_oc * micro.time_per_product(panels.vectors)
     transforms = (

@@ -16,7 +16,7 @@ from primdispatch.core.types import S32_MAX
 from primdispatch.desc.dtypes import Array
 from primdispatch.impls.winograd.kernel import Convolve, Task
 from primdispatch.jit.builder import Builder
-from primdispatch.jit.values import Index, Ptr, Words
+from primdispatch.jit.values import Index, Int, Words
 from primdispatch.jit.vectors import IntVec, Vector
 from primdispatch.kernels.panels import Panels
 
@@ -77,7 +77,8 @@ class IntegerConvolve(Convolve):
 class _IntegerTask(Task):
     plain_panels = 0
 
-    def transform_tile(self, table: Words, target: Ptr) -> None:
+    def transform_tile(self, table: Words, index: Int, y: Int, x: Int) -> None:
+        target = self.spread + index * self.stride
         k, load = self.k, self.spec.micro.product.loader(self.k, self.reader)
         for channel, count in k.pieces(self.ic, 2 * k.lanes):
 

@@ -3,14 +3,17 @@ multiplies them and transforms the products back while they are still in cache.
 """
 
 import contextlib
+import functools
 from collections.abc import Iterator, Sequence
 
 import attrs
 import numpy as np
 
 from primdispatch.core.counting import LINE_FLOATS, round_up
+from primdispatch.core.types import F32
 from primdispatch.desc.dtypes import Array
 from primdispatch.host.isa import Isa
+from primdispatch.impls.winograd.guard import Guard, mend
 from primdispatch.impls.winograd.transforms import transforms
 from primdispatch.jit.builder import Builder, Lanes, Var
 from primdispatch.jit.values import Index, Int, Ptr, Words
@@ -110,7 +113,7 @@ class Convolve:
 
 class Task:
     """Scratch holds a run of zeros, `spread` [position][tile][ic], `products` [tile][position][oc]
-    for one panel, and the micro-kernel's partial sums.
+    for one panel, the micro-kernel's partial sums, and the guard's verdict on each tile.
     """
 
     plain_panels = 1  # that come before the transformed weights
@@ -130,6 +133,7 @@ class Task:
         self.spread = k.scratch + self.stride
         self.products = self.spread + self.position_stride * self.side**2
         self.partial = self.products + block * (self.side**2 * spec.panels.width)
+        self.verdicts = (self.partial + block * spec.panels.width).words()
 
     @contextlib.contextmanager
     def tiles(self) -> Iterator[tuple[Int, Int, Int, Int]]:
@@ -159,7 +163,7 @@ class Task:
                 pixels = self._source_pixels(image, y + row, [x + n for n in range(side)])
                 for column, pixel in enumerate(pixels):
                     k.store_word(table + (row * side + column), pixel)
-            self.transform_tile(table, self.spread + index * self.stride)
+            self.transform_tile(table, index, y, x)
         # The micro-kernel takes whole tiles of rows, and stale scratch might hold subnormals.
         with k.loop(side**2) as position:
             start = self.spread + position * self.position_stride
@@ -167,18 +171,24 @@ class Task:
             with k.loop(stop, self.count * self.stride, k.lanes) as at:
                 k.store(start + at, k.zero)
 
-    def transform_tile(self, table: Words, target: Ptr) -> None:
-        """The pixels in `table`."""
-        k = self.k
+    def transform_tile(self, table: Words, index: Int, y: Int, x: Int) -> None:
+        """Transform the pixels in `table`, and judge them."""
+        k, tile, target = self.k, self.spec.tile, self.spread + index * self.stride
+        limits = k.array(WEIGHTS) + self.spec.panels.size // 9 * (9 + self.side**2)
+        guard = Guard(k, limits, tile, self.ic, self.reader.dtype)
         if self.reader.array.itemsize < k.isa.narrowest_mask:
             for first, count in k.pieces(self.ic, k.lanes):
-                self._transform_channels(table, first, count, target + first)
-            return
-        with k.loop(self.ic, step=k.lanes) as channel:  # a second copy would be slow to compile
-            lanes = k.first_lanes(self.ic - channel) if self.ic % k.lanes else None
-            self._transform_channels(table, channel, lanes, target + channel)
+                self._transform_channels(table, first, count, target + first, guard)
+        else:
+            with k.loop(self.ic, step=k.lanes) as channel:  # a second copy would be slow to compile
+                lanes = k.first_lanes(self.ic - channel) if self.ic % k.lanes else None
+                self._transform_channels(table, channel, lanes, target + channel, guard)
+        rows, columns = (k.arg("out_h") - y).at_most(tile), (k.arg("out_w") - x).at_most(tile)
+        k.store_word(self.verdicts + index, guard.verdict(table, rows, columns))
 
-    def _transform_channels(self, table: Words, channel: Index, lanes: Lanes, target: Ptr) -> None:
+    def _transform_channels(
+        self, table: Words, channel: Index, lanes: Lanes, target: Ptr, guard: Guard
+    ) -> None:
         k, side, matrix = self.k, self.side, transforms(self.spec.tile).source
         half = k.stack(side**2)
         for row in range(side):
@@ -186,7 +196,9 @@ class Task:
             pixels = [start.typed(self.reader.dtype) + channel for start in starts]
             for pixel in pixels[2:]:  # the next tile's
                 k.prefetch(pixel + self.spec.tile * self.ic, level=2)
-            for n, vector in enumerate(_evaluate(matrix, [k.load(at, lanes) for at in pixels])):
+            values = [k.load(at, lanes) for at in pixels]
+            guard.watch(row, values)
+            for n, vector in enumerate(_evaluate(matrix, values)):
                 k.store(half + (n * side + row) * k.lanes, vector)
         with k.loop(side) as column:
             mixed = [k.load(half + (column * side + row) * k.lanes) for row in range(side)]
@@ -234,11 +246,9 @@ class Task:
             with k.loop((k.arg("out_h") - y).at_most(tile)) as row:
                 mixed = [k.load(half + (row * side + column) * k.lanes) for column in range(side)]
                 sums = [Var(vector) for vector in _gather(matrix, mixed)]
-                # A NaN or Inf in the tile spreads beyond the windows that hold it.
-                total = _combine([1.0] * tile, [vector.get() for vector in sums])
-                with k.when((total - total).is_nan().any(), rare=True):
-                    panel = k.array(WEIGHTS) + (channel * (9 * self.ic) + at)
-                    self._recompute(sums, panel, width, image, y + row, x)
+                panel = k.array(WEIGHTS) + (channel * (9 * self.ic) + at)
+                direct = functools.partial(self._recompute, sums, panel, width, image, y + row, x)
+                mend(k, sums, k.load_int(self.verdicts + index), direct)
                 pixel = ((image * k.arg("out_h") + y + row) * k.arg("out_w") + x) * oc
                 for n, result in enumerate(sums):
                     with k.when(x + n < k.arg("out_w")):
@@ -257,10 +267,11 @@ class Task:
         with k.loop(3) as ky, k.loop(3) as kx:
             pixels = self._source_pixels(image, y + ky, [x + kx + n for n in range(len(sums))])
             weights = panel + (ky * 3 + kx) * (self.ic * width)
-            subtotals = [Var(k.zero) for _ in sums]
-            with k.loop(self.ic) as i:
-                weight = k.load(weights + i * width)
-                for subtotal, pixel in zip(subtotals, pixels, strict=True):
-                    subtotal.set(k.broadcast(pixel + i).fma(weight, subtotal.get()))
-            for total, subtotal in zip(sums, subtotals, strict=True):
-                total.set(total.get() + subtotal.get())
+            with k.loop(self.ic, step=F32.longest_running_sum) as first:
+                subtotals = [Var(k.zero) for _ in sums]
+                with k.loop((first + F32.longest_running_sum).at_most(self.ic), first) as i:
+                    weight = k.load(weights + i * width)
+                    for subtotal, pixel in zip(subtotals, pixels, strict=True):
+                        subtotal.set(k.broadcast(pixel + i).fma(weight, subtotal.get()))
+                for total, subtotal in zip(sums, subtotals, strict=True):
+                    total.set(total.get() + subtotal.get())

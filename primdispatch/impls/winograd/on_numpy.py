@@ -12,15 +12,18 @@ from primdispatch.arrays.blas import blas_threads
 from primdispatch.arrays.buffers import Shape, read_only, shaped
 from primdispatch.arrays.direct import direct_sums
 from primdispatch.arrays.executor import Band, NumpyExecutor, flush_subnormals
-from primdispatch.arrays.windows import copy_runs, numpy_copy, padded
+from primdispatch.arrays.guards import is_whole, sums_at, window_max
+from primdispatch.arrays.windows import copy_runs, numpy_copy, padded, sliding
 from primdispatch.core.counting import ceil_div
 from primdispatch.core.implementation import Call, Conf, Target
 from primdispatch.core.problem import Extent, Layout, Problem
 from primdispatch.desc.dtypes import NUMPY_DTYPES, Array
+from primdispatch.impls.winograd.limits import HEADER_VALUES, Limits
 from primdispatch.impls.winograd.transforms import transforms
 
 # Multiplied by this, a product overflows before any output that is made from it does.
 _ALARM = 4096
+_SPARSE = 4  # gathering the windows of more than one output in so many is slower than summing all
 
 
 @functools.cache
@@ -38,7 +41,10 @@ def _kronecker(tile: int, dtype: str) -> tuple[Array, ...]:
 
 @attrs.frozen
 class _Packing:
-    """The nine taps as (ic, oc) matrices, then one such matrix, in panels, for each position."""
+    """The nine taps as (ic, oc) matrices, then one such matrix, in panels, for each position.
+
+    `Limits` follow.
+    """
 
     tile: int
     ic: int
@@ -52,10 +58,11 @@ class _Packing:
 
     @property
     def size(self) -> int:
-        return (9 + (self.tile + 2) ** 2) * self.ic * self.oc
+        return (9 + (self.tile + 2) ** 2) * self.ic * self.oc + HEADER_VALUES
 
     def pack(self, weights: Array, packed: Array, threads: int) -> None:
-        matrices = packed.reshape(-1, self.ic * self.oc)
+        packed[-HEADER_VALUES:][:3] = Limits.of(weights, packed.dtype)
+        matrices = packed[:-HEADER_VALUES].reshape(-1, self.ic * self.oc)
         taps = matrices[:9].reshape(9, self.ic, self.oc)
         taps[...] = weights.reshape(self.oc, self.ic, 9).T
         flush_subnormals(taps.reshape(-1), self.dtype)
@@ -85,7 +92,8 @@ class _Executor(NumpyExecutor):
         src, weights, bias, sums = band
         source, ping, pong, spare = buffers
         tile, side, grid = self.tile, self.tile + 2, self.grid(p.extent)
-        positions, count, matrices = side**2, math.prod(grid), weights.reshape(-1, p.ic, p.oc)
+        positions, count = side**2, math.prod(grid)
+        matrices = weights[:-HEADER_VALUES].reshape(-1, p.ic, p.oc)
         to_products, _, to_outputs = _kronecker(tile, p.arithmetic.name)
 
         yield from padded(source, src, p)
@@ -111,16 +119,49 @@ class _Executor(NumpyExecutor):
         if whole is not sums:
             yield numpy_copy(sums, whole[:, :, : sums.shape[2], : sums.shape[3]])
         taps = matrices[:9].reshape(1, 1, 3, 3, p.ic, p.oc).transpose(0, 5, 4, 1, 2, 3)
-        yield _recompute_if_spoilt, p, outputs[-1], src, taps, bias, sums
+        limits = weights[-HEADER_VALUES:][:3]
+        yield self._mend, p, limits, outputs[-1], source, src, taps, bias, sums, ping
 
+    def _mend(
+        self,
+        p: Problem,
+        stored_limits: Array,
+        alarms: Array,
+        source: Array,
+        src: Array,
+        taps: Array,
+        bias: Array | None,
+        sums: Array,
+        spare: Array,
+    ) -> None:
+        """Sum anew the outputs that the transforms cannot be trusted with."""
+        limits, offsets = Limits(*stored_limits.tolist()), 0 if bias is None else bias
+        is_finite = math.isfinite(np.vdot(alarms, alarms)) or np.isfinite(alarms).all()
+        doubtful = self._doubtful(p, source, limits.ratio, spare)
+        if not is_finite:  # a NaN or Inf spreads over whole tiles
+            doubtful |= ~np.isfinite(sums).all(axis=-1)
+        count = np.count_nonzero(doubtful)
+        if count > p.pixels // _SPARSE or (limits.roundable >= 0 and is_whole(src)):
+            direct_sums(p, src, taps, sums)
+            sums += offsets
+            return
+        if limits.floor == 0 and not (src < 0).any():
+            np.maximum(sums, offsets, out=sums)
+        if count:
+            outputs, windows = np.nonzero(doubtful), sliding(source, p.out_size, p)
+            sums[outputs] = sums_at(windows, np.moveaxis(taps[0], 1, -1), outputs) + offsets
 
-def _recompute_if_spoilt(
-    p: Problem, alarms: Array, src: Array, taps: Array, bias: Array | None, sums: Array
-) -> None:
-    """A NaN or Inf spreads over whole tiles, beyond the windows that hold it."""
-    if not math.isfinite(np.vdot(alarms, alarms)) and not np.isfinite(alarms).all():
-        direct_sums(p, src, taps, sums)
-        sums += 0 if bias is None else bias
+    def _doubtful(self, p: Problem, source: Array, ratio: float, spare: Array) -> Array:
+        """For each output, whether its tile is too loud for its window."""
+        loudness = np.abs(source, out=shaped(spare, source.shape)).max(axis=-1)
+        windows = window_max(loudness, p, p.out_size)
+        if loudness.max() <= ratio * windows.min():
+            return np.zeros(windows.shape, bool)
+        tile, side = self.tile, self.tile + 2
+        tiles = attrs.evolve(p, kernel=(1, side, side), strides=(1, tile, tile))
+        peaks = window_max(loudness, tiles, (1, *self.grid(p.extent)[1:]))
+        peaks = peaks.repeat(tile, axis=2).repeat(tile, axis=3)
+        return np.asarray(peaks[..., : p.out_size[1], : p.out_size[2]] / ratio > windows)
 
 
 def numpy_conf(p: Problem, target: Target, tile: int) -> Conf:
@@ -134,12 +175,13 @@ def numpy_conf(p: Problem, target: Target, tile: int) -> Conf:
         + gemm.copy_cost(positions * count * p.ic, p.ic)
         + gemm.copy_cost(p.dst_elements, p.oc)
         + positions * count * (p.ic + p.oc)
+        + 3 * p.src_elements
     )
     return executor.conf(
         p,
         target,
         f"F({tile},3) with Kronecker transforms",
         _Packing(tile, p.ic, p.oc, p.arithmetic.name, product.width),
-        gemm.with_copies(attrs.evolve(work, flops=work.flops + transform_flops), p, copied, 35),
+        gemm.with_copies(attrs.evolve(work, flops=work.flops + transform_flops), p, copied, 50),
         band_multiple=(1, tile, tile),
     )
