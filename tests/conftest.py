@@ -4,7 +4,6 @@ import os
 import shutil
 import tempfile
 
-import ml_dtypes  # noqa: F401  (it teaches NumPy the name bfloat16)
 import pytest
 from hypothesis import HealthCheck, settings
 

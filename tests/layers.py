@@ -3,6 +3,7 @@
 import math
 
 import attrs
+import ml_dtypes  # noqa: F401  (it teaches NumPy the name bfloat16)
 import numpy as np
 import oracle
 
