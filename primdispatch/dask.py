@@ -24,6 +24,7 @@ try:
     import dask.array as da
     from dask.array.utils import meta_from_array
     from dask.base import tokenize
+    from dask.core import flatten
     from dask.highlevelgraph import HighLevelGraph
 except ImportError as error:
     raise ImportError(
@@ -198,11 +199,13 @@ def _assemble(
         for operand in operands
     ]
     token = tokenize(src, layer.keywords, operands, repr(axes))
-    name, layer_key = f"conv-{token}", f"conv-layer-{token}"
+    blank = _blank(f"conv-{token}", chunks, dtype)
+    name, src_name, *operand_names = map(_name_in_graph, (blank, src, *operands))
+    layer_key = f"conv-layer-{token}"
     graph: dict[Any, Any] = {layer_key: (functools.partial(copy.copy, layer),)}
 
     def key_of(pieces: Sequence[_Piece]) -> tuple[Any, ...]:
-        chunk = (src.name, *(piece.chunk for piece in pieces))
+        chunk = (src_name, *(piece.chunk for piece in pieces))
         if all(p.stop - p.start == c[p.chunk] for p, c in zip(pieces, src.chunks, strict=True)):
             return chunk
         halo = (f"conv-halo-{token}", *itertools.chain(*pieces))
@@ -218,10 +221,26 @@ def _assemble(
     for index in itertools.product(*(range(len(axis)) for axis in axes)):
         blocks = [axis[at] for axis, at in zip(axes, index, strict=True)]
         task = functools.partial(_convolve, [blocks[axis].padding for axis in space])
-        others = [(o.name, *map(int.__mod__, index, o.numblocks)) for o in operands]
+        others = [
+            (operand_name, *map(int.__mod__, index, operand.numblocks))
+            for operand_name, operand in zip(operand_names, operands, strict=True)
+        ]
         graph[name, *index] = (task, layer_key, nested(blocks), others)
     layers = HighLevelGraph.from_collections(name, graph, dependencies=[src, *operands])
-    return da.Array(layers, name, chunks, meta=np.empty((0,) * len(chunks), dtype))
+    # Under query planning `da.Array` takes no graph. This protocol takes one in either mode.
+    rebuild, arguments = blank.__dask_postpersist__()
+    return rebuild(layers, *arguments)
+
+
+def _blank(name: str, chunks: tuple[tuple[int, ...], ...], dtype: np.dtype[Any]) -> Any:
+    """An array with the keys that the result will have. Query planning ignores `empty`'s name."""
+    unnamed = da.empty(tuple(map(sum, chunks)), dtype=dtype, chunks=chunks)
+    return unnamed.map_blocks(np.asarray, name=name, meta=np.empty((0,) * len(chunks), dtype))
+
+
+def _name_in_graph(array: Any) -> Any:
+    """The name in the keys of an array's chunks. Under query planning it is not `array.name`."""
+    return next(flatten(array.__dask_keys__()))[0]
 
 
 def _cut(box: tuple[slice, ...], chunk: Array) -> Array:

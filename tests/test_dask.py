@@ -1,5 +1,9 @@
 """Dask arrays, against the float64 oracle on the whole array."""
 
+import os
+import subprocess
+import sys
+
 import numpy as np
 import oracle
 import pytest
@@ -10,7 +14,7 @@ import primdispatch as pdx
 from primdispatch.api import functions
 from primdispatch.desc.conv import PADDING_MODES
 
-da = pytest.importorskip("dask.array")
+dask, da = pytest.importorskip("dask"), pytest.importorskip("dask.array")
 pdx_dask = pytest.importorskip("primdispatch.dask")
 pytestmark = pytest.mark.dask
 
@@ -22,7 +26,7 @@ def whole_numbers(*shape, dtype="float32"):
 
 def computed(array):
     """Each block must have the shape and type that the array declares."""
-    blocks = da.compute(*array.to_delayed().flat, scheduler="synchronous")
+    blocks = dask.get(dict(array.dask), list(dask.core.flatten(array.__dask_keys__())))
     for index, block in zip(np.ndindex(array.numblocks), blocks, strict=True):
         assert block.shape == tuple(c[i] for c, i in zip(array.chunks, index, strict=True))
         assert block.dtype == array.dtype
@@ -102,6 +106,25 @@ def test_operands_without_a_batch():
     np.testing.assert_allclose(computed(y), expected, atol=1e-3)
 
 
+def test_layers_follow_each_other_on_a_source_that_was_worked_on():
+    x, w = whole_numbers(2, 12, 11), whole_numbers(2, 2, 3, 3)
+    src = (da.from_array(x, 5) * 2).rechunk(4)[:, 1:]
+    first = pdx_dask.conv(src, w, padding=1)
+    residual = {"post_ops": [pdx.Binary("add")], "operands": [first]}
+    second = pdx_dask.conv(first.persist() - 1, w, padding=1, **residual)
+    expected = oracle.conv(2 * x[None, :, 1:], w, padding=[(1, 1)] * 2)
+    expected += oracle.conv(expected - 1, w, padding=[(1, 1)] * 2)
+    np.testing.assert_allclose(computed(second + 1), expected[0] + 1, atol=0.1)
+
+
+def test_a_source_that_reads_under_a_lock(tmp_path):
+    zarr, x = pytest.importorskip("zarr"), whole_numbers(1, 1, 9)
+    zarr.save_array(tmp_path / "x.zarr", x)
+    src = da.from_array(zarr.open_array(tmp_path / "x.zarr"), 4, lock=True)
+    w = np.ones((1, 1, 3))
+    np.testing.assert_array_equal(computed(pdx_dask.conv(src, w)), oracle.conv(x, w))
+
+
 def test_padding_stands_for_the_zero_point():
     x, w = whole_numbers(1, 2, 9, 8, dtype="uint8"), whole_numbers(3, 2, 3, 3, dtype="int8")
     points = np.array([1, -2, 3])
@@ -149,8 +172,8 @@ def test_each_task_takes_one_thread_unless_told(monkeypatch, given_threads, used
         (None, {"post_ops": [pdx.Sum()]}, "Sum"),
         (None, {"post_ops": [pdx.Binary("add")], "operands": [np.ones(5)]}, "operands"),
         (lambda x: x.astype(complex), {}, "real"),
-        (lambda x: da.ma.masked_less(x, 0), {}, "masked"),
-        (lambda x: x[x[:, 0, 0] > 0], {}, "compute_chunk_sizes"),
+        (lambda x: x.map_blocks(np.ma.masked_less, 0), {}, "masked"),
+        (lambda x: x.map_blocks(abs, chunks=((np.nan,), 1, 4)), {}, "compute_chunk_sizes"),
     ],
 )
 def test_bad_arguments_are_refused_before_any_task(change, keywords, named):
@@ -175,9 +198,25 @@ def test_a_volume_on_two_processes_to_zarr(tmp_path):
         ) as cluster,
         distributed.Client(cluster) as client,
     ):
-        y.to_zarr(tmp_path / "result.zarr")
+        if hasattr(y, "to_zarr"):
+            y.to_zarr(tmp_path / "result.zarr")
+        else:  # query planning has none yet
+            zarr.save_array(tmp_path / "result.zarr", y.compute())
         plan = pdx.plan_conv(x, w, padding_mode="reflect", threads=1, **window)
         np.testing.assert_array_equal(client.submit(plan, x).result(), plan(x))
     result = zarr.open_array(tmp_path / "result.zarr")[...]
     np.testing.assert_allclose(result, oracle.conv(x, w, mode="reflect", **window), atol=1e-3)
     np.testing.assert_allclose(result, pdx.conv(x, w, padding_mode="reflect", **window), atol=1e-3)
+
+
+def test_all_of_this_holds_under_query_planning():
+    """Dask reads the setting once, when its arrays are first imported."""
+    if not hasattr(da, "array_expr_enabled"):
+        pytest.skip("this Dask has no query planning for arrays")
+    done = subprocess.run(
+        [sys.executable, "-m", "pytest", "-q", __file__, "-k", "not under_query_planning"],
+        env=os.environ | {"DASK_ARRAY__QUERY_PLANNING": "True"},
+        capture_output=True,
+        text=True,
+    )
+    assert done.returncode == 0, done.stdout
