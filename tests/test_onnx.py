@@ -5,6 +5,7 @@ import json
 import warnings
 
 import numpy as np
+import oracle
 import pytest
 from hypothesis import assume, given, settings
 from hypothesis import strategies as st
@@ -54,8 +55,7 @@ def one_node(operator, *arrays, **attributes):
 
 
 def ours(model, feeds, **attr):
-    evaluator = reference.ReferenceEvaluator(model, new_ops=pdx_onnx.operators(**attr))
-    return evaluator.run(None, feeds)[0]
+    return pdx_onnx.evaluator(model, **attr).run(None, feeds)[0]
 
 
 def onnx_runtimes(model, feeds):
@@ -173,6 +173,137 @@ def test_zero_points_and_scales_for_each_row_and_column(a_shape, a_points, b_sha
     arrays = (a, a_scale, a_zero, b, b_scale, b_zero, np.float32(128), np.int8(-3))
     expected = np.clip(np.rint(real / 128) - 3, -128, 127).astype("i1")
     np.testing.assert_array_equal(ours(*one_node("QLinearMatMul", *arrays)), expected, strict=True)
+
+
+def test_the_operators_serve_a_plain_evaluator():
+    model, feeds = one_node("Conv", np.float32([[[1, 4, 9]]]), np.float32([[[-1, 1]]]))
+
+    def run(impl):
+        new_ops = pdx_onnx.operators(impl=impl)
+        return reference.ReferenceEvaluator(model, new_ops=new_ops).run(None, feeds)[0]
+
+    assert run("reference").tolist() == [[[3, 5]]]
+    with pytest.raises(pdx.Unimplemented):
+        run("pointwise")
+
+
+NESTED = """
+    <ir_version: 10, opset_import: ["": 21, "local": 1]>
+    net (float[1, 2, 4] x, float[2, 1, 2] w, bool flag) => (float[1, 2, N] y) {
+        y = local.Outer <step = [3]> (x, w, flag)
+    }
+    <domain: "local", opset_import: ["": 21]>
+    Inner <step> (x, w) => (y) { y = ConvTranspose <group = 2, strides: ints = @step> (x, w) }
+    <domain: "local", opset_import: ["": 21, "local": 1]>
+    Outer <step> (x, w, flag) => (y) {
+        y = If (flag) <
+            then_branch = yes () => (float[] a) { a = local.Inner <step: ints = @step> (x, w) },
+            else_branch = no () => (float[] b) { b = ConvTranspose <group = 2> (x, w) }
+        >
+    }"""
+
+
+@pytest.mark.parametrize(("flag", "stride"), [(True, 3), (False, 1)])
+def test_nodes_in_nested_functions_and_their_branches_are_ours(flag, stride, tmp_path):
+    onnx.save(importlib.import_module("onnx.parser").parse_model(NESTED), tmp_path / "net.onnx")
+    x, w = values("f4", 1, 2, 4), values("f4", 2, 1, 2)
+    feeds = {"x": x, "w": w, "flag": np.array(flag)}
+    expected = oracle.conv_transpose(x, w, stride=(stride,), groups=2)
+    np.testing.assert_array_equal(ours(tmp_path / "net.onnx", feeds), expected)
+    with pytest.raises(pdx.Unimplemented):
+        ours(tmp_path / "net.onnx", feeds, impl="winograd")
+
+
+@pytest.mark.parametrize("terms", [33_025, 33_026, 70_000])
+@pytest.mark.parametrize("a_points", [(), (2,)])
+def test_long_integer_products_are_exact(terms, a_points):
+    a, b = values("u1", 2, terms), values("u1", terms, 3)
+    a[0], b[:, 0] = 255, 255
+    a_zero, b_zero = np.full(a_points, 1, "u1"), np.uint8([0, 128, 255])
+    exact = (a.astype("i8") - 1) @ (b.astype("i8") - b_zero)
+    got = ours(*one_node("MatMulInteger", a, b, a_zero, b_zero))
+    np.testing.assert_array_equal(got, exact.astype("i4"), strict=True)  # ONNX lets it wrap
+
+    one, scale = np.float32(1), np.float32(2**26)
+    arrays = (a, np.ones(a_points, "f4"), a_zero, b, one, b_zero, scale, np.int8(0))
+    got = ours(*one_node("QLinearMatMul", *arrays))
+    np.testing.assert_array_equal(got, np.rint(exact / scale).astype("i1"), strict=True)
+
+
+def test_long_integer_convolutions_are_exact():
+    x, w, bias = values("u1", 1, 8000, 3, 4), values("i1", 2, 8000, 3, 3), np.int32([7, -(2**30)])
+    x[..., :3], w[0] = 255, 127
+    exact = oracle.conv(x, w).astype("i8")
+    assert exact.max() > 2**31
+    np.testing.assert_array_equal(
+        ours(*one_node("ConvInteger", x, w)), exact.astype("i4"), strict=True
+    )
+    one, scale = np.float32(1), np.float32(2**25)
+    arrays = (x, one, np.uint8(0), w, one, np.int8(0), scale, np.int8(0), bias)
+    expected = np.rint((exact + bias[:, None, None]) / scale).astype("i1")
+    np.testing.assert_array_equal(ours(*one_node("QLinearConv", *arrays)), expected, strict=True)
+
+
+def by_definition(x, w, transposed, group, strides, dilations, pads):
+    """For any number of axes: each tap joins the coarse grid to a strided part of the fine one."""
+    rank, x, w = len(strides), x.astype(float), w.astype(float)
+    spans = (np.array(w.shape[2:]) - 1) * dilations + 1
+    sides = list(zip(pads[:rank], pads[rank:], strict=True))
+    if transposed:
+        coarse = np.array(x.shape[2:])
+        y = np.zeros((len(x), group, w.shape[1], *((coarse - 1) * strides + spans)))
+    else:
+        x = np.pad(x, [(0, 0), (0, 0), *sides])
+        coarse = (x.shape[2:] - spans) // strides + 1
+        y = np.zeros((len(x), group, len(w) // group, *coarse))
+    x, w = x.reshape(len(x), group, -1, *x.shape[2:]), w.reshape(group, -1, *w.shape[1:])
+    for tap in np.ndindex(w.shape[3:]):
+        starts = np.multiply(tap, dilations)
+        fine = (..., *map(slice, starts, starts + (coarse - 1) * strides + 1, strides))
+        if transposed:
+            y[fine] += np.einsum("ngi...,gio->ngo...", x, w[..., *tap])
+        else:
+            y += np.einsum("ngi...,goi->ngo...", x[fine], w[..., *tap])
+    if transposed:
+        y = y[..., *(slice(before, -after or None) for before, after in sides)]
+    return y.reshape(len(x), -1, *y.shape[3:])
+
+
+@pytest.mark.parametrize("operator", ["Conv", "ConvTranspose", "ConvInteger"])
+@settings(max_examples=10)
+@given(data=st.data(), rank=st.integers(4, 5), group=st.integers(1, 2))
+def test_more_than_three_spatial_axes(operator, data, rank, group, tmp_path_factory):
+    def per_axis(least, most, count=rank):
+        return data.draw(st.lists(st.integers(least, most), min_size=count, max_size=count))
+
+    window = {"group": group, "strides": per_axis(1, 2), "dilations": per_axis(1, 2)}
+    window["pads"] = per_axis(0, 1, 2 * rank)
+    transposed, dtype = operator == "ConvTranspose", "u1" if "Integer" in operator else "f4"
+    x = values(dtype, 2, 2 * group, *per_axis(3, 4))
+    w = values(dtype, *((2 * group, 3) if transposed else (3 * group, 2)), *per_axis(1, 2))
+    if dtype == "u1":
+        third, expected = np.uint8(200), by_definition(x - 200.0, w, transposed, **window)
+    else:
+        third = values("f4", 3 * group)
+        expected = by_definition(x, w, transposed, **window) + third.reshape(-1, *(1,) * rank)
+    model, feeds = one_node(operator, x, w, third, **window)
+    np.testing.assert_array_equal(ours(model, feeds), expected)
+
+    onnx.save(model, path := tmp_path_factory.getbasetemp() / "axes.onnx")
+    read_model = importlib.import_module("primdispatch.cli.model").read_model
+    (request,) = read_model(str(path), {}, []).requests
+    assert np.prod(request.sizes.dst.dims) == expected.size
+
+
+@pytest.mark.parametrize("operator", ["MatMul", "MatMulInteger"])
+@pytest.mark.parametrize("b_shape", [(4,), (4, 5), (3, 1, 2, 4, 5), (2, 1, 1, 1, 1, 2, 4, 5)])
+def test_products_of_more_than_six_axes(operator, b_shape, tmp_path):
+    dtype = "f4" if operator == "MatMul" else "i1"
+    a, b = values(dtype, 2, 1, 3, 2, 1, 3, 4), values(dtype, *b_shape)
+    model, feeds = one_node(operator, a, b)
+    np.testing.assert_array_equal(ours(model, feeds), a.astype(int) @ b.astype(int))
+    onnx.save(model, tmp_path / "node.onnx")
+    assert main(["explain", str(tmp_path / "node.onnx")]) == 0
 
 
 def test_matmul_of_wide_integers_is_exact():

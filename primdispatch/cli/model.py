@@ -17,7 +17,9 @@ from primdispatch.desc.conv import ConvDesc, DeconvDesc, output_size, transposed
 from primdispatch.desc.matmul import MatmulDesc, product_shape
 from primdispatch.desc.memory import MemoryDesc
 from primdispatch.desc.operation import Desc
+from primdispatch.desc.tags import MAX_DIMS
 from primdispatch.errors import InvalidArguments
+from primdispatch.onnx import many_axes
 from primdispatch.onnx.window import window_of
 
 MAX_BYTES = 2 << 30  # protobuf's own limit; weights in external files are never opened
@@ -188,6 +190,8 @@ def _matmul(a: tuple[int, ...], b: tuple[int, ...]) -> Desc:
         raise InvalidArguments("a scalar is no matrix")
     b += (1,) * (len(b) == 1)
     a, b = ((1,) * (max(len(a), len(b)) - len(dims)) + dims for dims in (a, b))
+    if len(a) > MAX_DIMS:
+        a, b = many_axes.stacked_shapes(a, b)
     return MatmulDesc(MemoryDesc(a), MemoryDesc(b), MemoryDesc(product_shape(a, b)))
 
 
@@ -198,6 +202,8 @@ def _window(node: Any, src: tuple[int, ...], weights: tuple[int, ...]) -> Desc:
     }
     transposed = node.op_type == "ConvTranspose"
     window = window_of(attributes, src, weights, transposed)
+    while len(src) - 2 > many_axes.MAX_SPATIAL_AXES:
+        src, weights, window = many_axes.without_first_axis(src, weights, window, transposed)
     groups, strides, dilation = window["groups"], window["stride"], window["dilation"]
     if weights[0] % groups:
         raise InvalidArguments(f"group={groups} does not divide the weights {weights}")

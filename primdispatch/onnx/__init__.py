@@ -1,6 +1,7 @@
-"""Operators for `onnx.reference.ReferenceEvaluator`. They need the `onnx` extra."""
+"""ONNX's reference evaluator, with our operators in it. It needs the `onnx` extra."""
 
 import copy
+import os
 from typing import Any
 
 from primdispatch.desc.attr import attr_from_keywords
@@ -8,15 +9,31 @@ from primdispatch.errors import InvalidArguments
 from primdispatch.onnx.nodes import OPERATORS
 
 try:
+    from onnx.reference import ReferenceEvaluator
     from onnx.reference.op_run import OpRun
 except ImportError as error:
     raise ImportError(
         "primdispatch.onnx needs onnx: install primdispatch with its [onnx] extra"
     ) from error
 
-__all__ = ["operators"]
+__all__ = ["evaluator", "operators"]
 
 _NODES_OWN = ("post_ops", "dst_dtype", "_scale", "_zero_point")
+
+
+def evaluator(model: Any, **attr: Any) -> Any:
+    """A `ReferenceEvaluator` of the model that uses `operators(**attr)` in all its parts.
+
+    `model` is a `ModelProto`, its bytes or its path.
+    """
+    ours = operators(**attr)
+
+    # It evaluates each local function with a new instance of its class, without `new_ops`.
+    def start(self: Any, *arguments: Any, **options: Any) -> None:
+        ReferenceEvaluator.__init__(self, *arguments, **options | {"new_ops": ours})
+
+    kind = type("Evaluator", (ReferenceEvaluator,), {"__init__": start, "__module__": __name__})
+    return kind(os.fspath(model) if isinstance(model, os.PathLike) else model)
 
 
 def operators(**attr: Any) -> list[type]:

@@ -21,9 +21,10 @@ class Window(TypedDict):
 def window_of(
     attributes: Mapping[str, Any], src: Sequence[int], weights: Sequence[int], transposed: bool
 ) -> Window:
-    if not 3 <= len(src) == len(weights) <= 5:
+    if not 3 <= len(src) == len(weights):
         raise InvalidArguments(
-            f"input {tuple(src)} and weights {tuple(weights)} need 1 to 3 spatial axes"
+            f"input {tuple(src)} and weights {tuple(weights)} need the same number of spatial "
+            "axes, 1 or more"
         )
     rank, kernel = len(src) - 2, tuple(weights[2:])
 
