@@ -1,7 +1,11 @@
 """`--plot`: a bar for each entry's speed, and a panel for each problem."""
 
+import contextlib
 import io
 import math
+import os
+import shutil
+import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -21,8 +25,7 @@ _MOST_PIXELS = 40e6
 
 def check_possible(file: str) -> None:
     """Fail now, rather than after minutes of timing."""
-    path = Path(file)
-    if path.suffix.lower() not in _SUFFIXES:
+    if Path(file).suffix.lower() not in _SUFFIXES:
         raise InvalidArguments(f"--plot {shown(file)} must end in {', '.join(_SUFFIXES)}")
     try:
         import matplotlib.figure  # noqa: F401
@@ -31,10 +34,10 @@ def check_possible(file: str) -> None:
             "--plot needs matplotlib: install primdispatch with its [plot] extra"
         ) from None
     try:
-        existed = path.exists()
-        path.open("ab").close()
-        if not existed:
-            path.unlink()
+        target = Path(os.path.realpath(file))
+        with contextlib.suppress(FileNotFoundError):
+            target.open("r+b").close()
+        tempfile.TemporaryFile(dir=target.parent).close()
     except OSError as error:
         raise _unwritable(file, error) from None
 
@@ -57,13 +60,26 @@ def draw(results: Sequence[Comparison], file: str) -> None:
     handles = [*patches[: 2 + any_wrong], peak]
     figure.legend(handles=handles, loc="outside lower center", ncols=4, frameon=False)
     figure.suptitle(cpu_name())
-    image = io.BytesIO()  # drawing takes seconds, and Ctrl-C must not leave half a file
+    image = io.BytesIO()  # drawing takes seconds, and Ctrl-C must leave nothing behind
     dpi = min(130, math.sqrt(_MOST_PIXELS / (width * height)))
     figure.savefig(image, format=Path(file).suffix[1:].lower(), dpi=dpi)
     try:
-        Path(file).write_bytes(image.getvalue())
+        _replace(Path(os.path.realpath(file)), image.getvalue())
     except OSError as error:
         raise _unwritable(file, error) from None
+
+
+def _replace(target: Path, content: bytes) -> None:
+    """Write a file whole, or leave the old one as it was."""
+    with tempfile.TemporaryDirectory(dir=target.parent) as folder:
+        draft = Path(folder, target.name)
+        with draft.open("wb") as stream:
+            stream.write(content)
+            stream.flush()
+            os.fsync(stream.fileno())  # some file systems tell of a full disk only now
+        if target.exists():
+            shutil.copymode(target, draft)
+        draft.replace(target)
 
 
 def _panel(axes: Any, result: Comparison) -> None:
