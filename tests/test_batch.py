@@ -84,7 +84,7 @@ def test_options_carry_into_and_out_of_nested_files(write):
 
 def test_unusable_lines_are_reported_and_counted(write, capsys):
     lines = ["My layers", "--skip-impl=ref", A, "ic4oc4", "--dt=f8_e5m2,f4_e2m1", B, "--reset"]
-    file = write("\n".join([*lines, "--strides=::", A, "--strides=", B]))
+    file = write("\n".join([*lines, "--encoding=csr::", A, "--encoding=", B]))
     assert main(["explain", f"--batch={file}", "--json"]) == 0
     out, err = capsys.readouterr()
     assert len(json.loads(out)["problems"]) == 2
@@ -166,7 +166,9 @@ def test_spacing_comments_and_a_byte_order_mark_change_nothing(write, items, enc
     assert found(write(text, encoding=encoding)) == expected
 
 
-PARTS = "f32 u8 s8 axb aBx8b src wei common per_oc sum add relu bwd_d 0 1 3 -1 1e99 nan : : : + , *"
+PARTS = (
+    "f32 u8 s8 axb aBx8b src wei common per_oc sum add relu bwd_d 0 1 3 -1 1e99 nan : : : + , * x"
+)
 KEYS = "g mb ic oc ih oh kh sh ph dh iw kw id kd _ n x :"
 VALUES = st.lists(
     st.sampled_from(PARTS.split()),
@@ -181,9 +183,13 @@ SIZES = st.lists(
 ).map("".join)
 WORDS = st.one_of(
     st.sampled_from(
-        [A, B, "2x3:3x4", "--deconv", "--matmul", "--reset", "--batch=list", "\\", "#"]
+        [A, B, "2x3:3x4", "--deconv", "--matmul", "--pool", "--reset", "--batch=list", "\\", "#"]
     ),
-    st.builds("--{}={}".format, st.sampled_from(sorted(batch.PROBLEM_OPTIONS)), VALUES),
+    st.builds(
+        "--{}={}".format,
+        st.sampled_from(sorted({*batch.PROBLEM_OPTIONS, *batch.IDLE_VALUES})),
+        VALUES,
+    ),
     SIZES,
     st.text(max_size=5),
 )
@@ -209,7 +215,7 @@ def test_any_descriptor_is_refused_or_prints_as_itself(kind, start, rest):
     assert kind.parse(str(desc)) == desc
 
 
-def test_the_limit_on_problems_counts_unusable_lines_too(write, monkeypatch):
+def test_the_limit_on_problems_counts_other_drivers_lines_too(write, monkeypatch):
     monkeypatch.setattr(requests, "MAX_PROBLEMS", 2)
     with pytest.raises(pdx.InvalidArguments, match="list:4 passes the limit"):
-        found(write(f"--match=x\n{A}\n{A}\n{A}"))
+        found(write(f"--pool\n{A}\n{A}\n{A}"))

@@ -49,12 +49,13 @@ def cases(file, flags=None):
         line(),
         line().replace("v1,", "v1,1693533460193.346924,"),
         line().replace("v1,", "v0,"),
+        line().replace(",", ", "),
         f"onednn_verbose,primitive,exec,cpu,{KIND},{OLD},attr-scratchpad:user ,{ALG},{SIZES},2",
         f"dnnl_verbose,1607393146348.667,exec,cpu,{KIND},{OLD},scratchpad_mode:1;,{ALG},{SIZES},2",
         f"mkldnn_verbose,exec,cpu,{KIND},{OLD},{ALG},{SIZES},2",
         f"mkldnn_verbose,exec,{KIND},fsrc:nhwc fwei:Ohwi8o fbia:x fdst:nChw8c,{ALG},{SIZES},2",
     ],
-    ids=["3.6", "timestamp", "v0", "3.3", "2.0", "1.0", "0.x"],
+    ids=["3.6", "timestamp", "v0", "spaces", "3.3", "2.0", "1.0", "0.x"],
 )
 def test_every_format_gives_the_same_problem(write, text):
     (case,) = cases(write(text))
@@ -85,6 +86,33 @@ def test_attributes(write, attributes):
     )
     assert (len(case.attr.weights_scale), case.attr.src_scale) == (8, None)
     assert None not in (case.attr.src_zero_point, case.attr.dst_zero_point)
+
+
+def test_attributes_that_change_nothing(write):
+    plain = "attr-scales:src0:0+wei:1 attr-zero-points:dst:0 attr-post-ops:eltwise_relu"
+    full = (
+        "attr-acc-mode:relaxed attr-scales:src0:0:f32:host_scalar+wei:1:bf16 "
+        "attr-zero-points:dst:0:s32:host_scalar attr-post-ops:eltwise_relu_use_dst_for_bwd"
+    )
+    tensors = NEW.replace("dst:f32", "dst:u8")
+    first, second = cases(write(*(line(tensors=tensors, attributes=a) for a in (plain, full))))
+    assert first.attr == second.attr
+    assert (len(first.attr.weights_scale), first.attr.post_ops) == (8, (pdx.Eltwise("relu"),))
+
+
+@pytest.mark.parametrize(
+    ("attributes", "cause"),
+    [
+        ("attr-scales:wei:2:f16:1x2", "groups"),
+        ("attr-scales:dst:3:e8m0:1x32:dynamic_mx", "dynamic_mx"),
+        ("attr-rounding-mode:dst:stochastic", "stochastic"),
+    ],
+)
+def test_attributes_that_the_library_lacks(write, capsys, attributes, cause):
+    tensors = " ".join(f"{name}:f32::blocked:ab::f0" for name in ("src", "wei", "dst"))
+    file = write(line(2, "3x4:4x8", "matmul,gemm:jit,undef", tensors, attributes))
+    assert main(["explain", f"--log={file}"]) == 2
+    assert cause in capsys.readouterr().err
 
 
 @pytest.mark.parametrize("sizes", ["2x3x4:2x4x5", "2x3x4:2x4x5:2x3x5", "b2m3n5k4"])
@@ -150,10 +178,12 @@ def test_unusable_lines_are_reported_and_counted(write, capsys):
     [
         ("", "utf-8", "ONEDNN_VERBOSE=1"),
         (line(), "utf-16", "UTF-8"),
+        (line().replace(",", "\t"), "utf-8", "log:1: it is not as oneDNN writes it"),
+        ('"' + line().replace(",", '","') + '"', "utf-8", "plain commas"),
         (REORDER, "utf-8", "holds no convolution"),
         (line() * 10, "utf-8", "limit of 2.0 KiB"),
     ],
-    ids=["empty", "utf-16", "no problem", "too large"],
+    ids=["empty", "utf-16", "tabs", "quotes", "no problem", "too large"],
 )
 def test_refusals_are_one_line(write, capsys, monkeypatch, text, encoding, message):
     monkeypatch.setattr(log, "MAX_BYTES", 2048)
@@ -176,7 +206,11 @@ def test_a_real_log(capsys):
 
 
 NOISE = st.text(max_size=8) | st.sampled_from(
-    ["", REORDER, line().replace("exec", "create:cache_miss"), line().replace("primitive", "graph")]
+    [
+        *("", REORDER, "$ ONEDNN_VERBOSE=1 exec python"),
+        *(line().replace("exec", word) for word in ("create:cache_miss", "exec:check")),
+        *(line().replace("primitive", word) for word in ("graph", "ukernel")),
+    ]
 )
 
 

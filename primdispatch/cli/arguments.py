@@ -39,7 +39,7 @@ _PROBLEM_FLAGS = (
 # Each spelling in a batch file, and the option that it sets.
 PROBLEM_OPTIONS = {
     flag[2:]: flags.split()[0][2:] for flags, _, _ in _PROBLEM_FLAGS for flag in flags.split()
-} | {name: name for name in ("attr-oscale", "attr-deterministic")}
+} | {name: name for name in ("attr-oscale", "attr-deterministic", "strides")}
 DRIVERS = {"conv": "convolutions (default)", "deconv": "deconvolutions", "matmul": "matmuls"}
 _ATTR_FLAGS = (
     ("--heuristics", "MODE", ", ".join(HEURISTICS)),

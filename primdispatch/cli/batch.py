@@ -5,6 +5,7 @@ from collections.abc import Iterator
 
 from primdispatch.cli import requests
 from primdispatch.cli.arguments import DRIVERS, PROBLEM_OPTIONS
+from primdispatch.cli.features import IDLE_VALUES
 from primdispatch.cli.requests import Options, Place, Reading, Request
 from primdispatch.desc.checks import shown, suggestion
 from primdispatch.errors import InvalidArguments
@@ -15,14 +16,20 @@ MAX_INCLUDES = 10_000
 MAX_TOKEN = 16_384
 
 # These steer benchdnn or oneDNN's own dispatch, and leave the problem as it is.
-_IGNORED = (
-    *("allow-enum-tags-only", "allow-unimpl", "attr-scratchpad", "ctx-exe", "ctx-init", "engine"),
-    *("fast-ref", "fast-ref-gpu", "fix-times-per-prb", "impl", "max-ms-per-prb", "mode"),
-    *("mode-modifier", "perf-template", "runtime-dims-masks", "skip-impl", "verbose"),
+_CONTROLS = (
+    *("allow-enum-tags-only", "allow-unimpl", "attr-same-pd-check", "attr-scratchpad"),
+    *("buffer-prefix", "canonical", "check-ref-impl", "cold-cache", "cpu-isa-hints", "ctx-exe"),
+    *("ctx-init", "engine", "execution-mode", "fast-ref", "fast-ref-gpu", "fix-times-per-prb"),
+    *("global-impl", "global-skip-impl", "impl", "max-ms-per-prb", "mem-check", "memory-kind"),
+    *("mode", "mode-modifier", "num-streams", "perf-template", "repeats-per-prb"),
+    *("runtime-dims-masks", "scratchpad", "skip-impl", "start", "stream-kind", "summary"),
+    "verbose",
 )
-# These ask for what we lack, so the problems under them cannot be used.
-_UNSUPPORTED = (
-    *("attr-acc-mode", "attr-dropout", "attr-rounding-mode", "encoding", "match", "strides"),
+# A log that oneDNN's converter has turned into a batch file has their problems among ours.
+_OTHER_DRIVERS = (
+    *("binary", "bnorm", "brgemm", "concat", "eltwise", "gated-mlp", "gnorm", "graph", "ip"),
+    *("lnorm", "lrn", "pool", "prelu", "reduction", "reorder", "resampling", "rnn", "sdpa"),
+    *("shuffle", "softmax", "sum", "zeropad"),
 )
 
 
@@ -30,12 +37,17 @@ def read_batch(file: str, flags: Options) -> Reading:
     """`flags` are the options at the start, and after each `--reset`."""
     reader = _Reader(flags)
     reader.read(file, reader.text_of(file))
+    for driver, places in reader.passed_by.items():
+        reason = f"--{driver} is no convolution, deconvolution or matmul"
+        reader.reading.reject(places[0], reason, len(places))
     return reader.reading
 
 
 class _Reader:
     def __init__(self, flags: Options) -> None:
         self.reading = Reading()
+        self.passed_by: dict[str, list[Place]] = {}  # the lines of each other driver's problems
+        self._other_driver: str | None = None
         self._flags, self._options = flags, dict(flags)
         self._open: list[str] = []
         self._folders: dict[str, None] = {}
@@ -87,24 +99,30 @@ class _Reader:
         flag, equals, value = token.partition("=")
         name = flag.lower().removeprefix("--").replace("_", "-")
         if name in DRIVERS and not equals:
-            self._options["driver"] = name
+            self._options = {**self._options, "driver": name}
+            self._other_driver = None
+        elif name in _OTHER_DRIVERS and not equals:
+            self._other_driver = name
+        elif self._other_driver:
+            return  # as in benchdnn, its options are its own
         elif name == "reset" and not equals:
             self._options = {**self._flags, "driver": self._options.get("driver", "")}
-        elif name in (*PROBLEM_OPTIONS, *_UNSUPPORTED, "batch"):
+        elif name in (*PROBLEM_OPTIONS, *IDLE_VALUES, "batch"):
             if not equals:
                 raise InvalidArguments(f"{place}: write {flag}=VALUE, with no space")
             self._options = requests.updated(
                 self._options, {PROBLEM_OPTIONS.get(name, name): value}
             )
-        elif name not in _IGNORED and name.rstrip("0123456789") != "-v":
+        elif name not in _CONTROLS and name.rstrip("0123456789") != "-v":
             hint = suggestion(name, (*PROBLEM_OPTIONS, *DRIVERS, "batch", "reset"))
             raise InvalidArguments(f"{place}: unknown option {shown(token)}{hint}")
 
     def _add(self, place: Place, text: str) -> None:
-        if lacking := [name for name in _UNSUPPORTED if self._options.get(name)]:
-            self.reading.reject(place, f"--{lacking[0]} is not supported")
-        else:
+        if not self._other_driver:
             self.reading.add(Request(text, self._options, place))
+        elif place not in (places := self.passed_by.setdefault(self._other_driver, []))[-1:]:
+            places.append(place)
+            requests.check_unusable(place, len(places))
 
 
 def _tokens(text: str) -> Iterator[tuple[int, str]]:

@@ -2,13 +2,16 @@
 
 import contextlib
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 
 from primdispatch.desc import checks
 from primdispatch.errors import InvalidArguments
 
 _MASKS = {
     "common": 0,
+    "host_scalar": 0,
+    "per_oc": 2,
+    "per_ocic": 3,
     "per_dim_0": 1,
     "per_dim_1": 2,
     "per_dim_01": 3,
@@ -18,8 +21,9 @@ _MASKS = {
 
 
 def parts(text: str) -> list[str]:
-    # A plus before a digit belongs to a number, as in 1e+3.
-    return re.split(r"\+(?![0-9])", text.lower()) if text else []
+    """Old files join them by a semicolon, in quotes. A plus before a digit is part of a number."""
+    text = text.strip("'\"").removesuffix(";")
+    return re.split(r";|\+(?![0-9])", text) if text else []
 
 
 @contextlib.contextmanager
@@ -49,9 +53,15 @@ def integer(text: str) -> int:
     return int(text)
 
 
-def mask_bits(mask: str, axes: int, channel_axis: int) -> int:
-    """Bit n stands for one value for each index of axis n."""
-    named = _MASKS | {"per_oc": 1 << channel_axis, "per_tensor": (1 << axes) - 1}
+def matrix_masks(axes: int) -> dict[str, int]:
+    """What some names mean for a matmul's own tensors: its columns, or its rows and columns."""
+    columns = 1 << axes - 1
+    return {"per_oc": columns, "per_dim_1": columns, "per_ocic": columns | columns >> 1}
+
+
+def mask_bits(mask: str, axes: int, special: Mapping[str, int]) -> int:
+    """Bit n stands for one value for each index of axis n. `special` redefines some names."""
+    named = {**_MASKS, "per_tensor": (1 << axes) - 1, **special}
     is_number = re.fullmatch(r"[0-9]{1,9}", mask)
     bits = int(mask) if is_number else named[checks.choice("the mask", mask, named)]
     if bits >= 1 << axes:
@@ -59,7 +69,7 @@ def mask_bits(mask: str, axes: int, channel_axis: int) -> int:
     return bits
 
 
-def masked(mask: str, dims: tuple[int, ...], channel_axis: int) -> tuple[int, ...]:
+def masked(mask: str, dims: tuple[int, ...], special: Mapping[str, int]) -> tuple[int, ...]:
     """The shape of an operand that broadcasts to `dims`."""
-    bits = mask_bits(mask, len(dims), channel_axis % len(dims))
+    bits = mask_bits(mask, len(dims), special)
     return tuple(size if bits >> axis & 1 else 1 for axis, size in enumerate(dims))

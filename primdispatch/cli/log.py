@@ -18,8 +18,12 @@ MAX_LINE = 1 << 16  # of oneDNN's own; other programs' lines may be longer
 
 # Whatever stands before it on the line, such as a job's time stamp, is another program's.
 _RECORD = re.compile(
-    r"dnnl?_verbose,(?:v[0-9]{1,3},)?(?:[0-9][0-9.,]{0,30},)?(?:primitive,)?(exec|info),", re.I
+    r"dnnl?_verbose[, ]+(?:v[0-9]{1,3}[, ]+)?(?:[0-9][0-9.,]{0,30}[, ]{1,3})?(?:primitive[, ]+)?"
+    r"(exec|info) *,",
+    re.I,
 )
+# Any other call of a primitive, such as one that a spreadsheet saved with quotes or tabs.
+_ALTERED = re.compile(r"dnnl?_verbose[^\w=](?!.{0,40}(graph|ukernel)).{0,60}\bexec\b(?!:)", re.I)
 _MILLISECONDS = re.compile(r"[0-9]{1,12}(?:\.[0-9]{0,20})?(?:e[-+]?[0-9]{1,2})?", re.I)
 _THREADS = re.compile(r"nthr:([1-9][0-9]{0,3})\b")
 
@@ -46,10 +50,13 @@ def read_log(file: str, flags: Options) -> Reading:
         if operation == "info":
             threads = int(found[1]) if (found := _THREADS.search(fields)) else threads
             continue
+        if operation == "altered":
+            reading.reject(Place(file, number), "it is not as oneDNN writes it, with plain commas")
+            continue
         head, _, time = fields.rpartition(",")
         try:
             kind, impl, key = describe(head)
-            if not _MILLISECONDS.fullmatch(time):
+            if not _MILLISECONDS.fullmatch(time.strip()):
                 raise InvalidArguments(f"it ends in {shown(time)}, and not in a time")
         except InvalidArguments as error:
             reading.reject(Place(file, number), str(error))
@@ -79,7 +86,7 @@ def read_log(file: str, flags: Options) -> Reading:
 
 
 def _records(file: str) -> Iterator[tuple[int, str, str]]:
-    """(line, "exec" or "info", the fields after that). A long line is read in pieces."""
+    """(line, "exec", "info" or "altered", the later fields). A long line is read in pieces."""
     number, characters = 1, 0
     with requests.opened(file, MAX_BYTES) as stream:
         while piece := stream.readline(MAX_LINE):
@@ -87,7 +94,10 @@ def _records(file: str) -> Iterator[tuple[int, str, str]]:
             requests.check_size(file, characters, MAX_BYTES)
             if record := _RECORD.search(piece):
                 yield number, record[1].lower(), piece[record.end() :].rstrip(", \t\n")
-            number += piece.endswith("\n")
+            elif _ALTERED.search(piece):
+                yield number, "altered", ""
+            if piece.endswith("\n"):
+                number += 1
 
 
 def _describe(head: str) -> tuple[str, str, _Key | None]:

@@ -3,8 +3,9 @@
 import re
 from typing import NamedTuple
 
+from primdispatch.cli import grammar
+from primdispatch.cli.quantisation import VALUE_TYPES
 from primdispatch.desc.checks import choice, shown
-from primdispatch.desc.post_ops import BINARY_OPS
 from primdispatch.errors import InvalidArguments
 
 DRIVERS = {"convolution": "conv", "deconvolution": "deconv", "matmul": "matmul"}
@@ -21,9 +22,9 @@ _UNTYPED_TENSOR = re.compile(r"f(src|wei|bia|dst):(\w+)")  # fsrc:nChw8c
 _LETTERED_MATMUL = re.compile(r"(?:b([0-9]+))?m([0-9]+)n([0-9]+)k([0-9]+)")
 # attr-post-ops:sum+eltwise_relu, or post_ops:'sum;eltwise_relu;';
 _ATTRIBUTE = re.compile(r"(?:attr-)?([^\s;:']+):?(?:'([^']*)'|([^\s;]*))")
+_OLD_SEPARATOR = re.compile(r"(?<=[0-9*])_(?=(src|wei|dst)[0-9]?:)")  # src:0:-2_dst:0:2
 _NO_EFFECT = ("scratchpad", "scratchpad-mode", "deterministic")
-# The old names of some activations, and the values that those had built in.
-_OLD_ELTWISE = {"gelu": "gelu_tanh", "hardswish": f"hardswish:{1 / 6}:0.5"}
+_OLD_HARDSWISH = f"hardswish:{1 / 6}:0.5"  # it had these values built in
 
 
 class _Tensor(NamedTuple):
@@ -87,13 +88,14 @@ def _attributes(text: str) -> dict[str, str]:
     for written, quoted, bare in _ATTRIBUTE.findall(text):
         name, value = written.replace("_", "-"), quoted or bare
         if name == "post-ops":
-            parts = filter(None, re.split(r";|\+(?![0-9])", value))
-            options["attr-post-ops"] = "+".join(map(_post_op, parts))
+            options["attr-post-ops"] = "+".join(map(_post_op, grammar.parts(value)))
         elif name in ("scales", "zero-points"):
-            masks = (
-                ":".join(part.split(":")[:2]) for part in re.split(r"[+_;](?=[a-z]{3})", value)
-            )
-            options[f"attr-{name}"] = "+".join(masks)
+            parts = grammar.parts(_OLD_SEPARATOR.sub("+", value))
+            options[f"attr-{name}"] = "+".join(map(_without_value, parts))
+        elif name in ("acc", "acc-mode"):
+            options["attr-acc-mode"] = value
+        elif name == "rounding-mode":
+            options["attr-rounding-mode"] = value
         elif name == "oscale":
             options["attr-oscale"] = "common" if value.split(":")[0] == "0" else "per_oc"
         elif name in ("fpmath", "fpmath-mode"):
@@ -103,9 +105,19 @@ def _attributes(text: str) -> dict[str, str]:
     return options
 
 
+def _without_value(text: str) -> str:
+    """From ARGUMENT:MASK[:VALUE], or ARGUMENT:MASK:TYPE[:GROUPS][:host_scalar][:MODE]."""
+    fields = [field for field in text.split(":") if field != "host_scalar"]
+    if fields[2:] and fields[2] in VALUE_TYPES:
+        if fields[-1].startswith("dynamic"):
+            raise InvalidArguments(f"scales of the mode {shown(fields[-1])} are not supported")
+        return ":".join(fields)
+    return ":".join(fields[:2])
+
+
 def _post_op(text: str) -> str:
-    name, *values = text.removeprefix("eltwise_").removeprefix("binary_").split(":")
-    if name in _OLD_ELTWISE and len(values) < 2:
-        return _OLD_ELTWISE[name]
+    name, *values = text.split(":")
+    if name == "eltwise_hardswish" and len(values) < 2:
+        return _OLD_HARDSWISH
     # An operand's layout may follow its mask, but we store each like the result.
-    return ":".join((name, *(values[:2] if name in BINARY_OPS else values)))
+    return ":".join((name, *(values[:2] if name.startswith("binary_") else values)))

@@ -4,7 +4,7 @@ import re
 
 import attrs
 
-from primdispatch.cli import grammar
+from primdispatch.cli import features, grammar, strides
 from primdispatch.cli.post_ops import parse_post_ops
 from primdispatch.cli.quantisation import parse_quantisation
 from primdispatch.cli.requests import Options
@@ -19,6 +19,7 @@ from primdispatch.desc.tags import parse_tag
 from primdispatch.errors import InvalidArguments
 
 _ALGORITHMS = {"auto": "auto", "direct": "direct", "wino": "winograd", "winograd": "winograd"}
+_ALGORITHM_PREFIX = re.compile("^(de)?convolution_", re.IGNORECASE)  # of oneDNN's own names
 # The kind of propagation, and whether there is a bias.
 _DIRECTIONS = {
     "fwd_i": ("forward_inference", False),
@@ -37,7 +38,10 @@ _BOOLEANS = {"true": True, "1": True, "false": False, "0": False}
 
 def desc_of(sizes: str | Desc, options: Options) -> Desc:
     desc = _parsed(sizes, options.get("driver")) if isinstance(sizes, str) else sizes
-    algorithm = _ALGORITHMS[checks.choice("--alg", options.get("alg", "auto"), _ALGORITHMS)]
+    features.check_idle(options)
+    options = {**options, **strides.tags_of(options.get("strides", ""), desc)}
+    alg = _ALGORITHM_PREFIX.sub("", options.get("alg", "auto"))
+    algorithm = _ALGORITHMS[checks.choice("--alg", alg, _ALGORITHMS)]
     direction = checks.choice("--dir", options.get("dir", "fwd_i"), _DIRECTIONS)
     prop_kind, has_bias = _DIRECTIONS[direction]
     with grammar.naming("--mb", mb := options.get("mb", "0")):
@@ -66,9 +70,11 @@ def desc_of(sizes: str | Desc, options: Options) -> Desc:
     if isinstance(desc, MatmulDesc):
         if direction.startswith("bwd"):
             raise InvalidArguments(f"--dir cannot be {direction.upper()} for a matmul")
+        if not has_bias:
+            return MatmulDesc(src, weights, dst)
         with grammar.naming("--bia-mask", mask := options.get("bia-mask", "2")):
-            bias = MemoryDesc(grammar.masked(mask.lower(), dst.dims, -1), bias_type, "abx")
-        return MatmulDesc(src, weights, dst, bias if has_bias else None)
+            bias_dims = grammar.masked(mask, dst.dims, {"per_oc": 1 << len(dst.dims) - 1})
+        return MatmulDesc(src, weights, dst, MemoryDesc(bias_dims, bias_type, "abx"))
     return attrs.evolve(
         desc,
         src=src,
@@ -82,12 +88,12 @@ def desc_of(sizes: str | Desc, options: Options) -> Desc:
 
 def attr_of(desc: Desc, options: Options, dispatch: Attr) -> Attr:
     """`dispatch` has the fields that only the command line sets."""
-    channel_axis = -1 if isinstance(desc, MatmulDesc) else 1
+    is_matmul = isinstance(desc, MatmulDesc)
     text = options.get("attr-deterministic", "false")
     is_deterministic = _BOOLEANS[checks.choice("--attr-deterministic", text, _BOOLEANS)]
     return attrs.evolve(
         dispatch,
-        post_ops=parse_post_ops(options.get("attr-post-ops", ""), data_of(desc)[1], channel_axis),
+        post_ops=parse_post_ops(options.get("attr-post-ops", ""), data_of(desc)[1], is_matmul),
         # What may follow the mode is for integer weights under a float source.
         fpmath=options.get("attr-fpmath", "strict").partition(":")[0],
         deterministic=dispatch.deterministic or is_deterministic,
@@ -123,7 +129,7 @@ def _types(options: Options) -> list[str]:
 
 def _tensor(dims: tuple[int, ...], dtype: str, flag: str, options: Options) -> MemoryDesc:
     tag = options.get(flag)
-    if not tag or tag.lower() == "any":
+    if not tag or tag.lower() in ("any", "undef"):
         return MemoryDesc(dims, dtype)
     if tag.lower() in _ANY_RANK and len(tag) != len(dims):
         tag = _ANY_RANK[tag.lower()]

@@ -73,14 +73,18 @@ class Reading:
     def reject(self, place: Place, reason: str, count: int = 1) -> None:
         """A line is reported once, however many of its problems fail."""
         self.unusable.setdefault(place, Unusable(place, reason, count))
-        if len(self.unusable) > MAX_PROBLEMS:
-            raise InvalidArguments(f"{place} passes the limit of {MAX_PROBLEMS:,} unusable lines")
+        check_unusable(place, len(self.unusable))
 
     def make_room(self, place: Place | None, count: int) -> None:
         if len(self.requests) + count > MAX_PROBLEMS:
             raise InvalidArguments(
                 f"{place or 'the command line'} passes the limit of {MAX_PROBLEMS:,} problems"
             )
+
+
+def check_unusable(place: Place, lines: int) -> None:
+    if lines > MAX_PROBLEMS:
+        raise InvalidArguments(f"{place} passes the limit of {MAX_PROBLEMS:,} unusable lines")
 
 
 def updated(options: Options, later: Options) -> dict[str, str]:
