@@ -222,7 +222,7 @@ def test_one_bad_pixel_of_a_large_result_is_caught(run_json, capsys, monkeypatch
 
     monkeypatch.setattr(Workload, "contender", faulty)
     words = ("check", "mb1ic2ih400oc4kh3", "--impl=im2col_gemm:numpy", f"--post-ops={post_ops}")
-    assert run_json(*words, status=1)["problems"][0]["entries"][0]["correct"] is False
+    assert run_json(*words, status=1)["problems"][0]["entries"][0]["accurate"] is False
     assert main(words) == 1
     assert "WRONG" in capsys.readouterr().out
 
@@ -249,7 +249,8 @@ def test_one_bad_value_of_integers_or_a_gradient_is_caught(run_json, monkeypatch
             before = workload.dst[0, 0, 123, 77, 1]
             contender.call()
             result = workload.dst if workload.gradient is None else workload.gradient
-            result = workload.diff_bias if fault == "bias" else result
+            if fault == "bias" and workload.diff_bias is not None:
+                result = workload.diff_bias
             if fault == "unwritten":
                 result[0, 0, 123, 77, 1] = before
             else:
@@ -260,7 +261,7 @@ def test_one_bad_value_of_integers_or_a_gradient_is_caught(run_json, monkeypatch
     words = ("check", "mb1ic2ih200oc4kh3", "--impl=reference", *flags.split())
     assert run_json(*words)["passed"]
     monkeypatch.setattr(Workload, "contender", faulty)
-    assert not run_json(*words, status=1)["passed"]
+    assert run_json(*words, status=1)["problems"][0]["entries"][0]["accurate"] is False
 
 
 @pytest.mark.parametrize("flags", ["", "--attr-scales=src:common:0.5", "--attr-scales=wei:per_oc"])

@@ -6,8 +6,9 @@ from argparse import Namespace
 import attrs
 from rich.text import Text
 
-from primdispatch.cli import gain, output, plot, problems, tables
+from primdispatch.cli import gain, hard_data, output, plot, problems, tables
 from primdispatch.cli.comparison import Comparison, Row, compare, total
+from primdispatch.cli.oracle.promises import BREACHES
 from primdispatch.desc.attr import Attr
 from primdispatch.desc.operation import Desc
 from primdispatch.dispatch.timing import Effort
@@ -79,7 +80,17 @@ def _show(result: Comparison) -> None:
         for row in result.rows:
             tables.add(table, row.chosen, row.impl, *_figures(row, result.best))
         output.show(table)
+    for row in result.rows:
+        _show_breaches(row)
     output.show()
+
+
+def _show_breaches(row: Row) -> None:
+    if row.breaches is None and row.seconds is not None:
+        output.show(Text(f"  {row.impl} was not tried on hard data", "dim"))
+    for promise, what in BREACHES.items():
+        if kinds := [breach.data for breach in row.breaches or () if breach.promise == promise]:
+            output.show(Text(f"  {row.impl}: {what} ({', '.join(kinds)})", "red"))
 
 
 def _figures(row: Row, best: Row | None) -> list[str | Text]:
@@ -90,13 +101,14 @@ def _figures(row: Row, best: Row | None) -> list[str | Text]:
     error = (
         "NaN or unwritten" if math.isnan(row.error) else f"{row.error:.1e}" if row.error else "0"
     )
+    faults = filter(None, (None if row.accurate else error, row.failed_on))
     return [
         duration(row.seconds),
         Text(ratio, "green" if row is best else ""),
         f"{row.gflops:.1f}",
         "" if row.peak_share is None else f"{row.peak_share:.0%}",
         estimate,
-        error if row.correct else Text(f"WRONG: {error}", "bold red"),
+        error if row.correct else Text(f"WRONG: {', '.join(faults)}", "bold red"),
     ]
 
 
@@ -105,6 +117,8 @@ def _show_notes(results: list[Comparison]) -> None:
     for peak in dict.fromkeys(result.peak for result in results if result.peak):
         threads = f"{peak.threads} thread{'s' * (peak.threads > 1)}"
         notes.append(f"Peak: {peak.flops / 1e9:.0f} GFLOP/s ({peak.source}, {threads}).")
+    if any(row.breaches is not None for result in results for row in result.rows):
+        notes.append(f"Hard data: {', '.join(hard_data.KINDS)}.")
     if any(row.seconds is None for result in results for row in result.rows):
         notes.append("An entry estimated far slower than the best is not run; --impl runs it.")
     for note in notes:
@@ -112,7 +126,8 @@ def _show_notes(results: list[Comparison]) -> None:
 
 
 def _outcome(results: list[Comparison]) -> Text:
-    judged = [row.correct for result in results for row in result.rows if row.correct is not None]
+    rows = [row for result in results for row in result.rows]
+    judged = [row.accurate for row in rows if row.accurate is not None]
     tolerances = {result.tolerance for result in results if result.tolerance is not None}
     parts = []
     if judged:
@@ -120,6 +135,8 @@ def _outcome(results: list[Comparison]) -> Text:
         kinds = ["the right integers"] * (0 in tolerances)
         kinds += [f"within {bounds} of float64"] * bool(bounds)
         parts.append(f"{sum(judged)} of {len(judged)} results are {', or '.join(kinds)}")
+    if spoilt := [row for row in rows if row.breaches]:
+        parts.append(f"{len(spoilt)} wrong on hard data")
     if refused := sum(not result.report.chosen for result in results):
         parts.append(f"no implementation for {refused} of {len(results)} problems")
     passed = all(result.passed for result in results)

@@ -5,6 +5,7 @@ from typing import Any
 
 import attrs
 
+from primdispatch.cli import trials
 from primdispatch.cli.oracle import oracle_for
 from primdispatch.cli.peak import Peak, peak_for
 from primdispatch.cli.problems import Case, can_run
@@ -27,7 +28,14 @@ class Row:
     gflops: float | None = None  # of the direct algorithm's operations, so Winograd may pass peak
     peak_share: float | None = None
     error: float | None = None
-    correct: bool | None = None
+    accurate: bool | None = None  # the error is within the tolerance
+    breaches: tuple[trials.Breach, ...] | None = None  # None unless it was tried on hard data
+    correct: bool | None = None  # it is accurate, with no breach
+
+    @property
+    def failed_on(self) -> str:
+        """The kinds of hard data."""
+        return ", ".join(dict.fromkeys(breach.data for breach in self.breaches or ()))
 
 
 @attrs.frozen
@@ -79,6 +87,22 @@ class Total:
 def compare(
     case: Case, effort: timing.Effort, progress: timing.Progress, only_chosen: bool = False
 ) -> Comparison:
+    timed = _on_ordinary_data(case, effort, progress, only_chosen)
+    if not (names := [row.impl for row in timed.rows if row.seconds is not None]):
+        return timed
+    found = trials.breaches(case, names, progress)
+
+    def judged(row: Row) -> Row:
+        if (breaches := found.get(row.impl)) is None:
+            return row
+        return attrs.evolve(row, breaches=tuple(breaches), correct=row.accurate and not breaches)
+
+    return attrs.evolve(timed, rows=tuple(map(judged, timed.rows)))
+
+
+def _on_ordinary_data(
+    case: Case, effort: timing.Effort, progress: timing.Progress, only_chosen: bool
+) -> Comparison:
     desc, attr = case.desc, case.attr
     # Under "measure" the dispatcher's candidates hold timings, and the table wants estimates.
     unmeasured = attrs.evolve(attr, heuristics="default")
@@ -119,7 +143,8 @@ def compare(
                 tolerance = max(tolerance, TOLERANCE[candidate.conf.fpmath.replace("tf32", "f16")])
             row = attrs.evolve(row, seconds=times[name], gflops=rate / 1e9, error=errors[name])
             share = rate / peak.flops if peak else None
-            row = attrs.evolve(row, peak_share=share, correct=errors[name] <= tolerance)
+            is_accurate = errors[name] <= tolerance
+            row = attrs.evolve(row, peak_share=share, accurate=is_accurate, correct=is_accurate)
         rows.append(row)
     return Comparison(case, report, tuple(rows), peak, oracle.tolerance)
 

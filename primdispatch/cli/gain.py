@@ -6,7 +6,7 @@ from typing import Any
 from rich.text import Text
 
 from primdispatch.cli import output, tables
-from primdispatch.cli.comparison import Comparison
+from primdispatch.cli.comparison import Comparison, Row
 from primdispatch.cli.requests import Logged
 from primdispatch.dispatch import walk
 from primdispatch.dispatch.units import duration
@@ -45,7 +45,7 @@ def show(results: Sequence[Comparison], other_seconds: Mapping[str, float]) -> N
     for result, log in sorted(logged, key=lambda pair: -pair[1].seconds):
         each = log.seconds / log.calls
         theirs = (f"{log.calls:,}", _impls(log), duration(log.seconds), duration(each))
-        ours: list[str | Text] = [Text("WRONG" if result.chosen else "not run", "bold red")]
+        ours: list[str | Text] = [Text(_fault(result.chosen), "bold red")]
         if seconds := _seconds(result):
             ours = [duration(seconds), Text(f"{each / seconds:.2f}x", "green" * (each > seconds))]
         tables.add(
@@ -74,6 +74,12 @@ def show(results: Sequence[Comparison], other_seconds: Mapping[str, float]) -> N
         "logged ones may be first calls."
     )
     output.show(Text(note, "dim"))
+
+
+def _fault(row: Row | None) -> str:
+    if row is None:
+        return "not run"
+    return f"WRONG: {row.failed_on}" if row.breaches else "WRONG"
 
 
 def _seconds(result: Comparison) -> float | None:

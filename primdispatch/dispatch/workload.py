@@ -48,7 +48,7 @@ class Workload:
         src, dst = _data_descs(desc, p)
         self._weights_desc = _plain(desc.weights)
         # Sums come out near 1, where activations bend and no float type overflows.
-        self._stored_weights = self._stored(self._weights_desc, 3 / math.sqrt(p.ic * p.taps))
+        self.stored_weights = self._stored(self._weights_desc, 3 / math.sqrt(p.ic * p.taps))
         self.stored_dst = self._stored(dst)
         self.gradient: Array | None = None
         self.diff_bias: Array | None = None
@@ -80,7 +80,7 @@ class Workload:
 
     def weights(self) -> Array:
         """In the descriptor's logical order, with their zero points still in."""
-        return _logical(self._weights_desc, self._stored_weights)
+        return _logical(self._weights_desc, self.stored_weights)
 
     def contender(self, candidate: walk.Candidate) -> Contender:
         """Compile the candidate, and pack its weights unless each call has to."""

@@ -1,6 +1,5 @@
 """Judging results by the definition. It shares no code with the executors, nor with `normalise`."""
 
-import itertools
 import math
 from collections.abc import Callable
 
@@ -9,6 +8,13 @@ import numpy as np
 from primdispatch.arrays.blas import blas_threads
 from primdispatch.arrays.blocked import Data
 from primdispatch.cli.oracle import formula, sums
+from primdispatch.cli.oracle.sampling import (
+    ALL,
+    FEWEST_SAMPLES,
+    gradient_entries,
+    result_pixels,
+    whole,
+)
 from primdispatch.core.types import TOLERANCE
 from primdispatch.desc.attr import Attr
 from primdispatch.desc.conv import ConvDesc, DeconvDesc
@@ -17,11 +23,6 @@ from primdispatch.desc.matmul import MatmulDesc
 from primdispatch.desc.operation import Desc, data_of
 from primdispatch.desc.post_ops import Sum
 from primdispatch.dispatch.workload import Workload
-
-# What a sample of the result may cost. The gradient's products are ten times as dear.
-_MOST_PRODUCTS = 200_000_000
-_MOST_SAMPLES, _FEWEST_SAMPLES = 4096, 32
-_ALL = (slice(None),) * 4
 
 
 class Oracle:
@@ -36,7 +37,7 @@ class Oracle:
         src, dst = data_of(desc)
         self._is_integer = src.dtype in BYTES and desc.weights.dtype in BYTES
         self._stored_old = None
-        self._old = _whole(workload.dst, self._rank)
+        self._old = whole(workload.dst, self._rank)
         if any(isinstance(op, Sum) for op in attr.post_ops):
             self._stored_old, self._old = workload.stored_dst.copy(), self._old.copy()
         self._dtype = self._old.dtype
@@ -49,16 +50,13 @@ class Oracle:
             dst.dtype in FLOATS and (is_narrow or not self._is_exact)
         )
 
-        terms = math.prod(desc.weights.dims[-2 if isinstance(desc, MatmulDesc) else 0 :])
-        channels = max(workload.src.shape[-1], workload.dst.shape[-1])
-        count = min(_MOST_PRODUCTS // max(terms, 1), sums.MOST_VALUES // channels)
-        self._pixels = _sample(self._old.shape[:-1], count)
+        self._pixels = result_pixels(desc, whole(workload.src, self._rank), self._old)
         self._expected = self._outputs(self._pixels)
         # A result that is all saturated would prove nothing.
         for _ in range(6 * self._is_integer):
             if np.mean(np.abs(self._expected) / 2 > self._high / 2 - self._low / 2) < 0.25:
                 break
-            _halve(workload.src, _ALL, attr.src_zero_point or 0)
+            _halve(workload.src, ALL, attr.src_zero_point or 0)
             _halve(workload.weights(), (), min(attr.weights_zero_point or [0]))
             self._expected = self._outputs(self._pixels)
 
@@ -74,7 +72,7 @@ class Oracle:
             # A sum reads the destination, so nothing can mark it. Judge what changed least too.
             unchanged = (result == self._old).sum(axis=-1, dtype=np.int32)
             if unchanged.any():
-                suspects = np.argwhere(unchanged == unchanged.max())[:_FEWEST_SAMPLES]
+                suspects = np.argwhere(unchanged == unchanged.max())[:FEWEST_SAMPLES]
                 error = max(error, self._error_at(suspects, result, self._outputs(suspects)))
         elif not is_float and (marked := result == marker).any():
             # Any integer may be right, so only a second marker tells.
@@ -85,7 +83,7 @@ class Oracle:
     def _run(self, call: Callable[[], object], content: Array | float) -> Array:
         self._workload.stored_dst[...] = content
         call()
-        return _whole(self._workload.dst, self._rank)
+        return whole(self._workload.dst, self._rank)
 
     def _error_at(self, pixels: Array, result: Array, expected: Array) -> float:
         """On the scale of the sample, since a few other values may all be near zero."""
@@ -104,15 +102,12 @@ class Oracle:
 
     def _outputs(self, pixels: Array) -> Array:
         desc, attr, workload = self._desc, self._attr, self._workload
-        src, weights = _whole(workload.src, self._rank), workload.weights()
+        src, weights = whole(workload.src, self._rank), workload.weights()
         with blas_threads(1):  # more would spin on into the timings
-            if isinstance(desc, MatmulDesc):
-                x = sums.matmul_sums(attr, src, weights, pixels)
-            else:
-                x = sums.window_sums(desc, attr, src, weights, pixels)
+            x = sums.result_sums(desc, attr, src, weights, pixels).values
 
         def rows(values: Array) -> Array:
-            everywhere = _whole(np.broadcast_to(values, workload.dst.shape), self._rank)
+            everywhere = whole(np.broadcast_to(values, workload.dst.shape), self._rank)
             return np.asarray(everywhere[*pixels.T])
 
         bias = None if workload.bias is None else rows(workload.bias)
@@ -127,11 +122,9 @@ class GradientOracle:
     def __init__(self, desc: ConvDesc | DeconvDesc, workload: Workload) -> None:
         self._workload = workload
         self.tolerance = _accuracy(desc, desc.bias.dtype if desc.bias else "f64")
-        fine, coarse = (_whole(data, desc.rank) for data in (workload.src, workload.dst))
-        groups = desc.groups
-        self._shape = (groups, coarse.shape[-1] // groups, fine.shape[-1] // groups, *desc.kernel)
-        self._entries = _sample(self._shape, _MOST_PRODUCTS // 10 // math.prod(coarse.shape[:-1]))
-        self._expected = sums.weights_gradient(desc, fine, coarse, self._entries)
+        fine, coarse = (whole(data, desc.rank) for data in (workload.src, workload.dst))
+        self._shape, self._entries = gradient_entries(desc, fine, coarse)
+        self._expected = sums.weights_gradient(desc, fine, coarse, self._entries).values
         diff_dst = fine if isinstance(desc, DeconvDesc) else coarse
         self._expected_bias = diff_dst.sum(tuple(range(desc.rank + 1)), dtype=np.float64)
 
@@ -167,16 +160,6 @@ def _accuracy(desc: Desc, also: str) -> float:
     return max(TOLERANCE[dtype] for dtype in (*types, also))
 
 
-def _sample(extent: tuple[int, ...], count: int) -> Array:
-    """Every index of a small extent; of a large one, the corners and some at random."""
-    count = max(min(count, _MOST_SAMPLES), _FEWEST_SAMPLES)
-    if math.prod(extent) <= count:
-        return np.argwhere(np.ones(extent, bool))
-    corners = list(itertools.product(*({0, size - 1} for size in extent)))
-    others = np.random.default_rng(0).integers(extent, size=(count, len(extent)))
-    return np.concatenate([corners, others])
-
-
 def _halve(bytes_: Data, box: tuple[slice, ...], zero_point: int) -> None:
     if not isinstance(bytes_, np.ndarray) or bytes_.flags.writeable:
         offsets = bytes_[box].astype(np.int16) - zero_point
@@ -185,8 +168,3 @@ def _halve(bytes_: Data, box: tuple[slice, ...], zero_point: int) -> None:
 
 def _norm(values: Array) -> float:
     return math.sqrt(np.square(values).sum())  # numpy.linalg would wake BLAS
-
-
-def _whole(data: Data, rank: int) -> Array:
-    """Without the axes that only fill up (n, d, h, w, c)."""
-    return data[_ALL].squeeze(tuple(range(1, 4 - rank)))
