@@ -15,6 +15,7 @@ __all__ = ["TOLERANCE", "Case", "assert_close", "normal"]  # besides what is def
 
 BY_PHASE = ("planar", "depthwise", "grouped", "winograd", "fft")
 _TEXT = "ic8ih8oc8kh3"
+_OF_THE_MACHINE = ("isa", "extra", "no_exec")
 _DESCRIPTORS = {
     Case: lambda: pdx.ConvDesc.parse(_TEXT),
     Transposed: lambda: pdx.DeconvDesc.parse(_TEXT),
@@ -28,7 +29,7 @@ _DESCRIPTORS = {
 def listed(operation=Case):
     """Each entry of the operation's list, with why it cannot run on this machine, or ""."""
     return {
-        verdict.impl: "".join(r.message for r in verdict.reasons if r.code in ("isa", "extra"))
+        verdict.impl: "".join(r.message for r in verdict.reasons if r.code in _OF_THE_MACHINE)
         for verdict in pdx.explain(_DESCRIPTORS[operation]()).verdicts
     }
 

@@ -3,7 +3,6 @@
 import itertools
 import re
 
-import attrs
 from geometry import BYTES
 from operations import Case, Product, Transposed
 
@@ -26,13 +25,12 @@ def _claim_vnni(name):
 def instructions(name):
     """Those in the assembly of a kernel for signed weights, then of one for unsigned."""
     isa = _claim_vnni(name)
-    real = attrs.evolve(isa, llvm_features=f"{isa.llvm_features},{isa.vnni[1]}".lstrip(","))
     for weights in ("s8", "u8"):
         tensors = [((12, 64), "u8"), ((64, 64), weights), ((12, 64), "s32")]
         desc = pdx.MatmulDesc(*itertools.starmap(pdx.MemoryDesc, tensors))
         candidates = dispatch(desc, pdx.Attr(), Usage()).candidates
         (spec,) = (c.conf.executor.kernel for c in candidates if c.entry.name == f"gemm:{name}")
-        yield from set(re.findall(r"vpdp\w+", llvm.assembly(generate(spec).module(), real)))
+        yield from set(re.findall(r"vpdp\w+", llvm.assembly(generate(spec).module(), isa)))
 
 
 def _dot_of_quads(k, x, weights, total):
@@ -48,7 +46,8 @@ def _dot_of_quads(k, x, weights, total):
 
 def check_emulated(name):
     """They pack the weights and take off zero points in a way of their own."""
-    _claim_vnni(name)
+    isa = _claim_vnni(name)
+    object.__setattr__(isa, "vnni", None)  # so that LLVM picks none of its instructions
     object.__setattr__(products.VNNI_QUADS, "multiply_add", _dot_of_quads)
     object.__setattr__(products.VNNI_PAIRS, "multiply_add", products.PAIRS.multiply_add)
     padded = {"padding": ((1, 2), (2, 1))}

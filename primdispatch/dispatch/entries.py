@@ -14,6 +14,7 @@ from primdispatch.desc.attr import ISA_CAPS, Attr
 from primdispatch.desc.memory import Packing, packing_of
 from primdispatch.dispatch.prepared import Prepared
 from primdispatch.errors import InvalidArguments
+from primdispatch.host.executable import may_run_new_code
 from primdispatch.host.isa import ISAS, Isa, host_isas, jit_installed
 
 # NumPy does this much in about a millisecond, and compiling takes a hundred times that.
@@ -21,7 +22,7 @@ TINY_FLOPS = 2_000_000
 _LONGEST_GENERATED_SUM = 256 * F32.longest_running_sum  # kernels keep one level of subtotals
 
 # Codes of the refusals that hold for an executor whatever the algorithm.
-EXECUTOR_CODES = ("isa", "max_isa", "extra", "executor_dtype", "overflow", "tiny")
+EXECUTOR_CODES = ("isa", "max_isa", "extra", "no_exec", "executor_dtype", "overflow", "tiny")
 
 
 @attrs.frozen
@@ -70,6 +71,10 @@ def executor_refusals(isa: Isa | None, p: Problem, attr: Attr) -> Iterator[Reaso
         message = "generated code needs llvmlite, which is not installed"
         fix = "install primdispatch with its [jit] extra"
         yield unsupported("extra", None, "llvmlite", message=message, fix=fix)
+    elif isa in host_isas() and not may_run_new_code():
+        message = "this process may not make memory executable, which generated code needs"
+        fix = "lift the system's rule, such as systemd's MemoryDenyWriteExecute"
+        yield unsupported("no_exec", False, True, message=message, fix=fix)
     if itemsize(p.dst.dtype) == 8 or not (p.is_integer or p.arithmetic is F32):
         message = "generated code computes in f32, not f64"
         yield unsupported("executor_dtype", "f64", "f32", message=message, fix="use f32")

@@ -1,12 +1,11 @@
 """The table of vector instruction sets. All that differs between them stands here."""
 
 import functools
-import importlib
 import importlib.util
 
 import attrs
 
-from primdispatch.host.cpu import cpu_flags
+from primdispatch.host.cpu import has_feature
 
 
 @attrs.frozen(repr=False, cache_hash=True)
@@ -25,12 +24,22 @@ class Isa:
     peak_flops: float  # f32, one core: typical, since estimates only compare with each other
     narrowest_mask: int  # bytes of the smallest element that masked loads and stores take
     pair_product: str | None  # assembly that multiplies s16, and adds neighbours to the sums
-    # The CPU flag and the LLVM feature of VNNI, which sums four u8 x s8 products in each lane.
+    # The CPU's and LLVM's names for VNNI, which sums four u8 x s8 products in each lane.
     vnni: tuple[str, str] | None
-    has_vnni: bool = False  # on this CPU
 
     def __repr__(self) -> str:
         return self.name
+
+    @functools.cached_property
+    def has_vnni(self) -> bool:
+        """Whether this CPU has VNNI for these vectors."""
+        return self.vnni is not None and has_feature(self.vnni[0])
+
+    @property
+    def host_features(self) -> str:
+        """The features that LLVM may use on this CPU."""
+        vnni = self.vnni[1] if self.vnni and self.has_vnni else ""
+        return ",".join(filter(None, (self.llvm_features, vnni)))
 
     @property
     def has_mask_registers(self) -> bool:
@@ -41,7 +50,7 @@ class Isa:
 _X86_PAIRS = "vpmaddwd $3, $2, $1; vpaddd $1, $0, $0"
 
 # Widest first, which is the order of dispatch.
-_TABLE = (
+ISAS = (
     Isa(
         name="avx512",
         lanes=16,
@@ -55,7 +64,7 @@ _TABLE = (
         peak_flops=140e9,
         narrowest_mask=1,
         pair_product=_X86_PAIRS,
-        vnni=("avx512_vnni", "+avx512vnni"),
+        vnni=("AVX512VNNI", "+avx512vnni"),
     ),
     Isa(
         name="avx2",
@@ -70,7 +79,7 @@ _TABLE = (
         peak_flops=80e9,
         narrowest_mask=4,
         pair_product=_X86_PAIRS,
-        vnni=("avx_vnni", "+avxvnni"),
+        vnni=("AVXVNNI", "+avxvnni"),
     ),
     Isa(
         name="neon",
@@ -90,21 +99,10 @@ _TABLE = (
 )
 
 
-def _on_this_cpu(isa: Isa) -> Isa:
-    if isa.vnni is None or isa.vnni[0] not in cpu_flags():
-        return isa
-    features = ",".join(filter(None, (isa.llvm_features, isa.vnni[1])))
-    return attrs.evolve(isa, has_vnni=True, llvm_features=features)
-
-
-ISAS = tuple(map(_on_this_cpu, _TABLE))
-
-
 @functools.cache
 def host_isas() -> tuple[Isa, ...]:
     """Those that this CPU and its operating system can run."""
-    features = importlib.import_module("numpy._core._multiarray_umath").__cpu_features__
-    return tuple(isa for isa in ISAS if all(features.get(need) for need in isa.needs))
+    return tuple(isa for isa in ISAS if all(map(has_feature, isa.needs)))
 
 
 @functools.cache

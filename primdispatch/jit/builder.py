@@ -4,6 +4,7 @@ Every kernel is one function, `task(args, index, scratch)`. Only this package kn
 """
 
 import contextlib
+import sys
 from collections.abc import Iterator
 from typing import Generic
 
@@ -14,6 +15,8 @@ from primdispatch.jit.values import Code, Flag, Index, Int, Ptr, V, Words, ref_o
 from primdispatch.jit.vectors import IntVec, Mask, Vec, Vector
 
 ENTRY = "task"
+# `llvm` compiles for Windows as for Linux, so functions and calls name its convention.
+_CONVENTION = "win64cc" if sys.platform == "win32" else "ccc"
 # `args` holds 64-bit words: the pool's own, the address of the named integers, then NumPy arrays.
 NAMED_WORD = 7
 FIRST_ARRAY_WORD = 9
@@ -54,12 +57,13 @@ class Builder:
         return "\n".join(
             [
                 *self.code.declarations,
-                f"define void @{ENTRY}(ptr %args, i64 %index, ptr %scratch) #0 {{",
+                f"define {_CONVENTION} void @{ENTRY}(ptr %args, i64 %index, ptr %scratch) #0 {{",
                 *self.code.entry,
                 *self.code.body,
                 "ret void\n}",
-                # Nothing is linked in, so LLVM must not call memset or a stack probe.
-                f'attributes #0 = {{ nounwind "no-builtins" "no-stack-arg-probe" '
+                # Nothing is linked in, so LLVM must not call memset. A large frame touches each of
+                # its pages in turn: Windows grows a stack only so, and others find the guard page.
+                f'attributes #0 = {{ nounwind "no-builtins" "probe-stack"="inline-asm" '
                 f'"prefer-vector-width"="{width}" "min-legal-vector-width"="{width}" }}',
                 '!0 = !{!"branch_weights", i32 1, i32 2000}',
             ]
@@ -255,11 +259,13 @@ class Builder:
         self.code.body.append(f'call void asm sideeffect "{self.isa.spin_hint}", ""()')
 
     def call(self, function: Ptr, *arguments: Int | Ptr) -> None:
-        self.code.body.append(f"call void {function.ref}({', '.join(map(str, arguments))})")
+        listed = ", ".join(map(str, arguments))
+        self.code.body.append(f"call {_CONVENTION} void {function.ref}({listed})")
 
     def call_for_count(self, function: Ptr) -> Int:
         """Of a C function that takes nothing, and gives an `int` that is not negative."""
-        return self.index.like(f"zext i32 {self.code.assign(f'call i32 {function.ref}()')} to i64")
+        count = self.code.assign(f"call {_CONVENTION} i32 {function.ref}()")
+        return self.index.like(f"zext i32 {count} to i64")
 
     def _enter(self, label: str) -> None:
         self.code.body += [f"br label %{label}", f"{label}:"]

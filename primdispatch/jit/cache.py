@@ -17,7 +17,7 @@ from primdispatch.jit.builder import Builder
 from primdispatch.version import __version__
 
 _FORMAT = 1
-_LINKER_BYTES = 170 << 10  # what LLVM holds for each loaded kernel
+_LINKER_BYTES = 80 << 10  # what LLVM holds for each loaded kernel
 
 
 class Spec(Protocol):
@@ -59,7 +59,7 @@ def _load(spec: Spec) -> Kernel:
     from primdispatch.jit import llvm
 
     key = f"{_FORMAT} {__version__} {_generators()} {llvm.VERSION} "
-    key += f"{spec.isa.llvm_features} {type(spec).__module__} {spec!r}"
+    key += f"{spec.isa.host_features} {type(spec).__module__} {spec!r}"
     record = KERNELS.get(key)
     if record is None:
         k = generate(spec)

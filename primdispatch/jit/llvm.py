@@ -15,20 +15,26 @@ from primdispatch.jit.builder import ENTRY
 VERSION: str = llvmlite.__version__
 
 _lock = fork_safe_lock()
-_unused: list[tuple[Any, Any]] = []  # libraries that nothing runs any more, with their linkers
+_unused: list[Any] = []  # engines whose code nothing runs any more
 
 
-@functools.cache
-def _machine(isa: Isa) -> Any:
+def _new_machine(isa: Isa) -> Any:
     binding.initialize_native_target()
     binding.initialize_native_asmprinter()
     binding.initialize_native_asmparser()
-    triple = binding.get_process_triple()
-    # LLVM's own linker for running code reads ELF on Windows.
-    target = binding.Target.from_triple(triple + "-elf" * (sys.platform == "win32"))
-    return target.create_target_machine(
-        cpu=isa.llvm_cpu, features=isa.llvm_features, opt=2, reloc="pic", codemodel="small"
+    triple, features = binding.get_process_triple(), [isa.host_features]
+    if sys.platform == "win32":
+        # LLVM's loader reads ELF, and for Windows it would call a library to probe the stack.
+        architecture = triple.partition("-")[0]
+        triple = f"{architecture}-unknown-linux-gnu"
+        if architecture == "aarch64":
+            features.append("+reserve-x18")  # Windows keeps its thread's block there
+    return binding.Target.from_triple(triple).create_target_machine(
+        cpu=isa.llvm_cpu, features=",".join(features), opt=2, reloc="pic", codemodel="small"
     )
+
+
+_machine = functools.cache(_new_machine)
 
 
 def _optimised(source: str, isa: Isa) -> Any:
@@ -67,13 +73,13 @@ class Loaded:
     def __init__(self, image: bytes, isa: Isa) -> None:
         with _lock:
             while _unused:
-                for part in _unused.pop():  # the library must go before its linker
-                    part.close()
-            # A linker of its own, because a shared one never gives memory back.
-            # JITLink maps code and constants together. The default may put them over 2 GiB
-            # apart, on either side of a large array, and then aborts the process.
-            linker = binding.create_lljit_compiler(_machine(isa), use_jit_link=True)
-            builder = binding.JITLibraryBuilder().add_object_img(image).export_symbol(ENTRY)
-            library = builder.link(linker, ENTRY)
-            weakref.finalize(self, _unused.append, (library, linker)).atexit = False
-        self.address: int = library[ENTRY]
+                _unused.pop().close()
+            binding.check_jit_execution()  # the engine would go on, and crash at the first call
+            # An engine of its own, because a shared one never gives memory back. It takes the
+            # machine and the module with it. llvmlite's memory manager maps code and constants
+            # together: LLVM's may put them over 2 GiB apart, and then aborts the process.
+            empty = binding.parse_assembly("")
+            engine = binding.create_mcjit_compiler(empty, _new_machine(isa), use_lmm=True)
+            weakref.finalize(self, _unused.append, engine).atexit = False
+            engine.add_object_file(binding.ObjectFileRef.from_data(image))
+            self.address: int = engine.get_function_address(ENTRY)
