@@ -1,5 +1,6 @@
 """Threads and `fork`."""
 
+import itertools
 import os
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -8,11 +9,9 @@ import numpy as np
 import pytest
 from cases import entries, normal, typical
 from processes import run_python
-from threadpoolctl import threadpool_info, threadpool_limits
 
 import primdispatch as pdx
-from primdispatch.arrays import epilogue
-from primdispatch.arrays.blas import blas_threads
+from primdispatch.arrays import team
 
 
 @pytest.mark.parametrize("entry", entries())
@@ -60,48 +59,7 @@ def test_a_forked_child_repeats_a_threaded_call():
     assert printed.split() == ["True", "0"]
 
 
-def blas_limits():
-    """Of each BLAS that is loaded. The guard need only hold NumPy's, so tests take the least."""
-    return [pool["num_threads"] for pool in threadpool_info() if pool["user_api"] == "blas"]
-
-
-@pytest.fixture
-def _three_blas_threads():
-    with threadpool_limits(3, "blas"):
-        if set(blas_limits()) != {3}:
-            pytest.skip("threadpoolctl cannot steer this BLAS")
-        yield
-
-
-@pytest.mark.usefixtures("_three_blas_threads")
-def test_the_last_caller_out_restores_the_blas_limit():
-    first, second = blas_threads(1), blas_threads(2)
-    first.__enter__()
-    with second:
-        both = min(blas_limits())
-        first.__exit__(None, None, None)
-        assert (both, min(blas_limits())) == (1, 2)
-    assert min(blas_limits()) == 3
-
-
-@pytest.mark.usefixtures("_three_blas_threads")
-def test_threads_limits_blas_until_the_call_ends_even_if_interrupted(monkeypatch):
-    def interrupt(*arguments):
-        raise KeyboardInterrupt(min(blas_limits()))
-
-    monkeypatch.setattr(epilogue, "calls", interrupt)
-    with pytest.raises(KeyboardInterrupt) as stopped:
-        pdx.conv(normal(1, 32, 32, 32), normal(32, 32, 3, 3), impl="im2col_gemm", threads=1)
-    assert (stopped.value.args, min(blas_limits())) == ((1,), 3)
-
-
-def test_any_thread_can_set_the_blas_limit():
-    def least_inside():
-        with blas_threads(1):
-            return min(blas_limits())
-
-    if not (before := blas_limits()):
-        pytest.skip("threadpoolctl cannot steer this BLAS")
-    with ThreadPoolExecutor(1) as pool:
-        assert [least_inside(), pool.submit(least_inside).result(), least_inside()] == [1, 1, 1]
-    assert blas_limits() == before
+def test_helpers_take_each_item_once():
+    taken = [[] for _ in range(4)]
+    team.share(lambda thread, item: taken[thread].append(item), 200_000, 4)
+    assert sorted(itertools.chain(*taken)) == list(range(200_000))

@@ -2,6 +2,7 @@
 
 import itertools
 import os
+import signal
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -167,6 +168,28 @@ def test_ctrl_c_at_any_step_of_a_call_leaves_the_plan_and_blas_as_they_were(max_
             assert_close(plan(a), expected)
         assert step > 2
         assert threadpool_info() == before
+
+
+@pytest.mark.skipif(not hasattr(signal, "setitimer"), reason="this system has no timer signal")
+def test_a_real_signal_leaves_no_lock_held():
+    printed = run_python("""
+        import signal
+        from primdispatch.host.lru import Lock
+        signal.signal(signal.SIGALRM, signal.default_int_handler)
+        def spin(lock):
+            signal.setitimer(signal.ITIMER_REAL, 0.0002)
+            while True:
+                with lock:
+                    pass
+        locks = [Lock() for _ in range(500)]
+        for lock in locks:
+            try:
+                spin(lock)
+            except KeyboardInterrupt:
+                pass
+        print(sum(lock._is_owned() for lock in locks))
+    """)
+    assert int(printed) == 0
 
 
 def test_a_long_blas_product_is_cut_into_bands(monkeypatch):

@@ -1,10 +1,13 @@
 """Python threads that share the bands of a NumPy executor, whose calls release the GIL."""
 
+import itertools
 import os
 import threading
 from collections.abc import Callable
 
 import numpy as np
+
+from primdispatch.arrays.blas import hold_helper_thread
 
 
 class _Helper:
@@ -20,6 +23,7 @@ class _Helper:
 
     def serve(self) -> None:
         np.seterr(all="ignore")
+        hold_helper_thread()
         while not self.dismissed and self.wanted.acquire():
             with self.working:
                 if self.dismissed:
@@ -48,13 +52,13 @@ def share(work: Callable[[int, int], None], count: int, threads: int) -> None:
 
     However it ends, no helper is still at work afterwards.
     """
-    items = iter(range(count))
+    items = itertools.count()  # without the GIL, a range's iterator can give two threads one item
     errors: list[BaseException] = []
 
     def drain(thread: int) -> None:
         try:
             for item in items:
-                if errors:
+                if errors or item >= count:
                     break
                 work(thread, item)
         except BaseException as error:

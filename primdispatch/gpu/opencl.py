@@ -1,7 +1,6 @@
 """The OpenCL runtime, on PyOpenCL."""
 
 import contextlib
-import threading
 import warnings
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
@@ -13,12 +12,13 @@ from primdispatch.desc.dtypes import Array
 from primdispatch.gpu.device import Buffer, Queue, Unavailable, no_such_device, out_of_memory
 from primdispatch.gpu.program import Program
 from primdispatch.host.gpu import Gpu
+from primdispatch.host.lru import Lock
 
 
 class _Kernel(NamedTuple):
     function: Any
     program: Program
-    lock: threading.Lock  # a kernel object holds its arguments until it is launched
+    lock: Lock  # a kernel object holds its arguments until it is launched
 
 
 class OpenClDevice:
@@ -41,7 +41,7 @@ class OpenClDevice:
     def load(self, program: Program) -> _Kernel:
         with warnings.catch_warnings(action="ignore", category=cl.CompilerWarning):
             built = cl.Program(self._context, program.source).build(["-cl-std=CL1.2"])
-        return _Kernel(cl.Kernel(built, program.name), program, threading.Lock())
+        return _Kernel(cl.Kernel(built, program.name), program, Lock())
 
     def queue(self, like: Any = None) -> "OpenClDevice":
         return self
