@@ -1,9 +1,12 @@
 """Generated source under the tools that need no GPU: Oclgrind, NVRTC and Triton's compiler."""
 
+import ctypes
 import os
+import re
 import shutil
 import subprocess
 import sys
+from contextlib import nullcontext
 
 import attrs
 import gpu_samples
@@ -14,6 +17,7 @@ from engines import H100, ModelDevice, model  # noqa: F401
 from support import unavailable
 
 import primdispatch as pdx
+from primdispatch.gpu import cuda_driver
 from primdispatch.gpu.rearrange import Blocks, Part, Rearrange
 
 
@@ -81,13 +85,26 @@ def test_offsets_past_two_to_the_31_are_64_bits_wide(model):  # noqa: F811
 
 @pytest.mark.parametrize("case", gpu_samples.TENSOR_CORE_SAMPLES)
 @pytest.mark.parametrize(("capability", "shared_bytes"), [(86, 101_376), (90, H100.shared_bytes)])
-def test_triton_compiles_each_kernel(program_of, case, capability, shared_bytes):
-    pytest.importorskip("triton")
+def test_triton_compiles_each_kernel_for_the_arguments_that_we_pass(
+    program_of, monkeypatch, case, capability, shared_bytes
+):
+    triton = pytest.importorskip("triton")
     from primdispatch.gpu.triton_compiler import compile_triton
 
+    compiled, compile_ = [], triton.compile
+    monkeypatch.setattr(triton, "compile", lambda *a: compiled.append(compile_(*a)) or compiled[0])
     gpu = attrs.evolve(H100, capability=capability, shared_bytes=shared_bytes)
     program = program_of(case, gpu, impl="tensor_core", fpmath="tf32")
     cubin, metadata = compile_triton(program, capability)
     assert cubin.startswith(b"\x7fELF")
     assert metadata.shared <= shared_bytes
-    assert not metadata.global_scratch_size
+    assert (metadata.global_scratch_size, metadata.profile_scratch_size) == (0, 0)
+
+    entry = re.search(r"\.entry \w+\((.*?)\)", compiled[0].asm["ptx"], re.S)[1]
+    declared = re.findall(r"\.param .*?\.[ubs](\d+) .*?(?:\[(\d+)\])?,?$", entry, re.M)
+    monkeypatch.setattr(cuda_driver, "call", lambda *_: None)
+    function = cuda_driver.Function(nullcontext(), program, cubin, metadata)
+    *_, passed = function._prepare(0, (0,) * len(program.parameters))
+    sizes = [int(bits) // 8 * int(count or 1) for bits, count in declared]
+    assert list(map(ctypes.sizeof, passed)) == sizes
+    assert re.search(rf"\.reqntid {program.lanes}\b", compiled[0].asm["ptx"])

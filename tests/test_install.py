@@ -9,6 +9,7 @@ import zipfile
 from pathlib import Path
 
 import pytest
+from packaging.requirements import Requirement
 from support import unavailable
 
 from primdispatch.host.isa import host_isas
@@ -98,10 +99,41 @@ def test_git_url_with_jit_runs_generated_code(repository, tmp_path):
     assert f":{executor}" in run(programs / "primdispatch", "explain", PROBLEM, cwd=tmp_path)
 
 
+def read_ini(name):
+    parser = configparser.ConfigParser(interpolation=None)
+    parser.read(ROOT / name)
+    return parser
+
+
+def required(*extras, **machine):
+    """The versions that setup.cfg allows of each package, by default on Linux."""
+    setup, machine = read_ini("setup.cfg"), {"sys_platform": "linux"} | machine
+    lists = [
+        setup["options"]["install_requires"],
+        *map(setup["options.extras_require"].get, extras),
+    ]
+    listed = map(Requirement, filter(None, "\n".join(lists).splitlines()))
+    return {r.name: r.specifier for r in listed if not r.marker or r.marker.evaluate(machine)}
+
+
 def test_the_oldest_environment_pins_the_declared_lower_bounds():
-    setup, tox = (configparser.ConfigParser(interpolation=None) for _ in range(2))
-    setup.read(ROOT / "setup.cfg")
-    tox.read(ROOT / "tox.ini")
-    extras = setup["options.extras_require"]
-    bounds = " ".join((setup["options"]["install_requires"], extras["jit"], extras["plot"]))
-    assert set(tox["testenv:oldest"]["deps"].split()) == set(bounds.replace(">=", "==").split())
+    bounds = {
+        f"{name}{bound}".replace(">=", "==") for name, bound in required("jit", "plot").items()
+    }
+    assert set(read_ini("tox.ini")["testenv:oldest"]["deps"].split()) == bounds
+
+
+def test_the_cuda_extra_brings_nvrtc_and_allows_the_triton_of_each_pytorch():
+    allowed = required("cuda")
+    assert "nvidia-cuda-nvrtc" in allowed
+    assert list(allowed["triton"].filter(["3.7.1", "3.8.0"])) == ["3.7.1", "3.8.0"]
+
+
+@pytest.mark.parametrize(
+    ("machine", "python", "newest"),
+    [("x86_64", "3.13", "0.45.1"), ("x86_64", "3.14", None), ("arm64", "3.14", "0.50.0")],
+)
+def test_a_mac_gets_an_llvmlite_that_has_a_wheel(machine, python, newest):
+    mac = {"sys_platform": "darwin", "platform_machine": machine, "python_version": python}
+    allowed = required("jit", **mac).get("llvmlite")
+    assert (allowed and max(allowed.filter(["0.45.1", "0.46.0", "0.50.0"]))) == newest
