@@ -93,6 +93,42 @@ def test_results_that_share_memory_still_do(packed):
     assert packed
 
 
+@pytest.mark.parametrize("dtype", [torch.float64, torch.float32, torch.float16, torch.bfloat16])
+@torch.no_grad()
+def test_no_write_is_lost_beside_a_large_weight(dtype):
+    model = nn.Conv1d(3, 1, 1, bias=False).to(dtype).eval()
+    weights, x = model.weight.data.view(-1), torch.tensor([[[0.0], [1], [2]]], dtype=dtype)
+    weights[0], fast = torch.finfo(dtype).max, compiled(model)
+    step = torch.finfo(dtype).eps
+    for second, third in ((1, 0), (0, 1), (0, 1 + step), (0, torch.nan), (0, 1)):
+        weights[1], weights[2] = second, third
+        wanted = torch.full((1, 1, 1), second + 2 * third, dtype=dtype)
+        torch.testing.assert_close(fast(x), wanted, rtol=0, atol=0, equal_nan=True)
+
+
+@torch.no_grad()
+def test_a_nan_among_the_weights_is_no_change(packed):
+    model = chain(conv())
+    model.layers[0].weight[0, 0, 0, 0] = model.layers[0].bias[1] = torch.nan
+    fast = compiled(model)
+    for _ in range(2):
+        torch.testing.assert_close(fast(X)[..., 1:, 1:], model(X)[..., 1:, 1:], equal_nan=True)
+    assert len(packed) == 1
+
+
+@pytest.mark.parametrize("mode", ["default", "reduce-overhead", "max-autotune"])
+@torch.no_grad()
+def test_pytorchs_modes_are_accepted(mode, packed):
+    model = chain(conv())
+    assert_same(torch.compile(model, backend="primdispatch", mode=mode)(X), model, X)
+    assert packed
+
+
+def test_an_unknown_mode_is_named():
+    with pytest.raises(torch._dynamo.exc.BackendCompilerFailed, match="'fastest'"):
+        torch.compile(chain(conv()), backend="primdispatch", mode="fastest")(X)
+
+
 def test_training_gives_pytorchs_gradients(packed):
     ours = chain(conv(), nn.BatchNorm2d(4), nn.Tanh(), conv()).train()
     theirs = copy.deepcopy(ours).double()

@@ -1,7 +1,20 @@
 """What `optimize` fuses, and what it must not."""
 
+import copy
+
 import pytest
-from torch_models import Net, assert_same, chain, conv, converted, nn, reasons, torch
+from torch_models import (
+    Net,
+    as_graphs,
+    assert_same,
+    chain,
+    compiled,
+    conv,
+    converted,
+    nn,
+    reasons,
+    torch,
+)
 
 from primdispatch.torch import optimize
 
@@ -238,3 +251,21 @@ def test_other_types(dtype, tolerance):
     assert fast(x).dtype == dtype
     assert_same(fast(x), model, x, tolerance=tolerance)
     assert converted(fast) == ["conv2d batch_norm add"]
+
+
+@pytest.mark.parametrize("convert", [as_graphs, compiled])
+@pytest.mark.parametrize(
+    ("weight", "variance", "gain", "pixel"),
+    [(300.0, 0.0, 1.0, 2.0**-10), (0.01, 1e8, 0.02, 2.0**14)],
+    ids=["above", "below"],
+)
+@torch.no_grad()
+def test_folded_weights_may_lie_outside_half_precision(convert, weight, variance, gain, pixel):
+    for kind in (nn.Conv2d, nn.ConvTranspose2d):
+        layer, norm = kind(4, 4, 3, bias=False).half(), nn.BatchNorm2d(4)
+        layer.weight.uniform_(weight / 2, weight)
+        norm.running_var.fill_(variance)
+        norm.weight.fill_(gain)
+        model, x = nn.Sequential(layer, norm).eval(), torch.rand(1, 4, 5, 5).half() * pixel
+        wanted = copy.deepcopy(model).double()(x.double())
+        torch.testing.assert_close(convert(model, x)(x).double(), wanted, rtol=2e-3, atol=1e-7)

@@ -1,7 +1,9 @@
 """The module that `optimize` returns."""
 
+import base64
 import copy
 import pickle
+import zlib
 from collections import namedtuple
 from concurrent.futures import ThreadPoolExecutor
 
@@ -24,9 +26,15 @@ def seeded():
 
 @pytest.fixture
 def exports(monkeypatch):
-    calls, export = [], optimized.export
-    monkeypatch.setattr(optimized, "export", lambda *args: calls.append(args) or export(*args))
-    return calls
+    """The programs that PyTorch exported."""
+    programs, export = [], torch.export.export
+
+    def counted(*args, **kwargs):
+        programs.append(export(*args, **kwargs))
+        return programs[-1]
+
+    monkeypatch.setattr(torch.export, "export", counted)
+    return programs
 
 
 def small():
@@ -58,15 +66,16 @@ def test_other_sizes_need_an_export_only_when_a_guard_fails(exports):
         assert len(exports) == count
 
 
-def test_a_model_that_fixes_its_sizes_is_exported_for_each(exports, monkeypatch):
-    monkeypatch.setattr(optimized, "_CAPTURES_KEPT", 2)
-    model = Net(lambda m, x: m.conv(x) * {7: 1.5, 8: 2.5, 9: 3.5}[x.shape[-1]], conv=conv())
+def test_a_model_that_fixes_its_sizes_is_exported_for_each(exports):
+    model = Net(lambda m, x: m.conv(x) * {n: n / 2 for n in range(99)}[x.shape[-1]], conv=conv())
     fast, wider = optimize(model, X, max_isa="numpy"), torch.randn(1, 4, 6, 8)
     for x in (wider, X, wider):
         assert_same(fast(x), model, x)
     assert len(exports) == 2
-    with pytest.warns(pdx.PerformanceWarning, match="exported over 2 times"):
-        fast(torch.randn(1, 4, 6, 9))
+    for width in range(9, 23):
+        fast(torch.randn(1, 4, 6, width))
+    with pytest.warns(pdx.PerformanceWarning, match="exported over 16 times"):
+        fast(torch.randn(1, 4, 6, 23))
 
 
 def test_arguments_and_results_keep_their_structure(exports):
@@ -123,7 +132,7 @@ def test_a_model_that_changes_its_input_and_its_state():
         assert_same(fast(ours), model, theirs)
         model(theirs)
         assert ours.equal(theirs)
-    assert converted(fast) == ["conv2d"]
+    assert converted(fast) == ["conv2d", "conv2d"]
 
 
 def test_a_model_that_cannot_be_exported_runs_in_pieces():
@@ -134,9 +143,9 @@ def test_a_model_that_cannot_be_exported_runs_in_pieces():
     model = Net(function, first=conv(), second=conv())
     with pytest.warns(pdx.PerformanceWarning, match="torch.export gave"):
         fast = optimize(model, X.abs(), max_isa="numpy")
-    for x in (X.abs(), -X.abs()):
+    for x, layers in ((X.abs(), 2), (-X.abs(), 1)):
         assert_same(fast(x), model, x)
-    assert converted(fast) == ["convolution relu", "convolution"]
+        assert converted(fast) == ["convolution relu", "convolution"][:layers]
     assert "in pieces" in str(fast.explain())
 
 
@@ -195,12 +204,71 @@ class TestOneModule:
             fast(X.numpy())
         assert_same(fast(X), model, X)
 
-    def test_it_refuses_to_train(self, fast):
-        assert not fast.eval().training
-        with pytest.raises(pdx.InvalidArguments, match="inference"):
-            fast.train()
+    def test_it_is_the_frozen_backbone_of_a_model_in_training(self, model, fast):
+        heads = [nn.Conv2d(4, 2, 1)]
+        heads.append(copy.deepcopy(heads[0]))
+        whole = nn.Sequential(fast, heads[0]).train()
+        assert not fast.training
+        assert list(whole.parameters()) == list(heads[0].parameters())
+        whole(X).square().sum().backward()
+        heads[1](model(X).detach()).square().sum().backward()
+        torch.testing.assert_close(heads[0].weight.grad, heads[1].weight.grad, atol=1e-3, rtol=0)
+        assert_same(copy.deepcopy(whole).eval()[0](X), model, X)
+
+    def test_an_input_that_needs_a_gradient_is_refused(self, fast):
         with pytest.raises(pdx.InvalidArguments, match="gradient"):
             fast(X.clone().requires_grad_())
+
+
+# Format 1: a Conv1d with the weights [1, 2] and the bias 0.5.
+STORED = """
+eNrVVEFPE0EU3m0LbVqoCMFEIIZjvTRiaoUTRgyXjah46cVMprvT7sh2ZndmlloSknpAwEziwfHmD/Cv+ROMJvqmS4ECenc3
+nc6+73tv3nzz5g0LX35OOaNHr8SC9gIqY6z8sK64gJHHivboAQmMLgoiwUjMZ+O5ejHDGav3eJBGRNZ9zvaNnt6Cv7UASPff
+m0NT0yUlMGWUdc2prqAYC9wjigg5Aqf7hHZDZfRMFg6likbS6HkkSDulUXDhABHDmUuAIkxygfYfAlDTs5m/TRB3idFzKOI4
+QB3Be6g9UEQC62nedZxh7mM5+vV1+8fq228v79aHueff8zAeJk6tNQcqxIIr7vMI7UOOlLPEBUJrFpCIKhURRFhAMUtyJ60y
+GNUgJkiCQDLJHyaFWsuKKUMuVDLl5Vp5+KJMJdNeoVWwMTjrJkWvkKawZq1VtOQs5cTxR1sob0Pi6nVmLCduqwqcjUZzvbnW
+WG+uNx40G0kW14/TJO/ldlRSeAXR3iTOTVwX13PO+BluwvDEHJld4zmeC2/u2Hg5eN1jezyw74j4CrYNZ1B5IQIiSPCM+soe
+565R4HcSLsPsGGa60KZYmrAaztXCha3f/7OyjzcePAK9JpR1/6LsmAvKuufKOpvnqh4Z+zsd6TSpWKpLqJ12Oln162XEOEOx
+VUNCNasxhiRR5pPRC6iN/b0+FnALBEEh53sgtw2mb11Al813EJWok0bRJGx2dBV1uLjGX5q0oj5VIbJ+3TFj5QoDR308kMjH
+UCjBGWf+nHM1zXvXkRvWuI2kwoqgAAptwn3xMnA19lJ2w//BWL7O4HJyhRI66172PCqUIT/EjBFoQdDiZniqJgyVPSJgPqpK
+uDZH0O2kEjQgoxPXxRgHgW10ngNfpYBG2F6lDCxDG2QSEgDZTnUVQscQfcJjuit4GmdLnwE2PehmUwdEcLiSq9D97O0hwdgT
+DDGB/UE/7FOf2AJ0Ppi0bZtrsYffQUFg8GdpLx5AEiFJBRQb9SFYHvuRSW1d1v8A7FwdQg==
+"""
+
+
+def test_a_stored_model_of_format_1_opens():
+    fast = pickle.loads(zlib.decompress(base64.b64decode(STORED)))
+    assert fast(torch.tensor([[[1.0, 10, 100]]])).tolist() == [[[21.5, 210.5]]]
+    assert fast.explain().layers[0].report.attr.max_isa == "numpy"
+
+
+@pytest.mark.filterwarnings("ignore::FutureWarning")  # PyTorch's, about itself
+@pytest.mark.parametrize(
+    "opened",
+    [lambda program: program, lambda program: program.module(), torch.export.unflatten],
+    ids=["program", "module", "unflattened"],
+)
+def test_an_exported_program(opened):
+    model = small()
+    sizes = {"args": ({3: torch.export.Dim.AUTO},)}
+    fast = optimize(opened(torch.export.export(model, (X,), dynamic_shapes=sizes)), X)
+    for x in (X, torch.randn(1, 4, 6, 9)):
+        assert_same(fast(x), model, x)
+    assert converted(fast) == ["conv2d batch_norm relu"]
+
+
+@pytest.mark.filterwarnings("error::primdispatch.PerformanceWarning")
+@pytest.mark.parametrize(
+    "wrapped",
+    [lambda part: optimize(part, X), lambda part: torch.compile(part, backend="eager")],
+    ids=["optimized", "compiled"],
+)
+def test_a_model_with_a_part_that_is_converted_already(wrapped):
+    model = chain(small(), conv())
+    whole = nn.Sequential(wrapped(model.layers[0]), model.layers[1]).eval()
+    fast = optimize(whole, X, max_isa="numpy")
+    assert_same(fast(X), model, X)
+    assert len(converted(fast)) == 2
 
 
 def test_training_mode_is_refused_with_the_modules_name():

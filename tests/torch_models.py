@@ -2,11 +2,15 @@
 
 import copy
 import logging
+import warnings
 
 import pytest
 
 torch = pytest.importorskip("torch")
 nn = torch.nn
+
+from primdispatch import PerformanceWarning  # noqa: E402
+from primdispatch.torch import optimize  # noqa: E402
 
 # pytest gives a handler to each log that does not propagate, which turns on this slow one.
 _trace_log = logging.getLogger("torch.__trace")
@@ -60,6 +64,65 @@ def assert_same(actual, model, *args, tolerance=2e-5, **kwargs):
         assert (ours.shape, ours.dtype) == (eager.shape, eager.dtype)
         assert ours.is_contiguous() or not eager.is_contiguous()
         assert (ours.detach() - wanted).norm() <= tolerance * wanted.norm()
+
+
+def as_graphs(model, example):
+    """`optimize`, on NumPy since compiling would take most of the time. It must not fall back."""
+    with warnings.catch_warnings(action="error", category=PerformanceWarning):
+        return optimize(model, example, max_isa="numpy")
+
+
+def in_pieces(model, example):
+    """`optimize`, which may fall back to `torch.compile`."""
+    with warnings.catch_warnings(action="ignore", category=PerformanceWarning):
+        return optimize(model, example, max_isa="numpy")
+
+
+def compiled(model, example=None):
+    torch.compiler.reset()
+    return torch.compile(model, backend="primdispatch", options={"max_isa": "numpy"})
+
+
+def assert_alike(ours, eager, tolerance=2e-5):
+    """The same structure, values, types and order in memory."""
+    (leaves, structure), (wanted, wanted_structure) = map(
+        torch.utils._pytree.tree_flatten, (ours, eager)
+    )
+    assert structure == wanted_structure
+    for index, (got, want) in enumerate(zip(leaves, wanted, strict=True)):
+        if not torch.is_tensor(want):
+            assert got == want
+            continue
+        largest = float(want.abs().max()) if want.numel() else 0
+        torch.testing.assert_close(
+            got, want, rtol=0, atol=tolerance * largest, msg=lambda m, i=index: f"leaf {i}: {m}"
+        )
+        assert got.is_contiguous() or not want.is_contiguous(), f"leaf {index}"
+
+
+@torch.no_grad()
+def assert_calls_alike(convert, make, calls, tolerance=2e-5):
+    """A converted `make()` follows an eager one through `calls`, each a tuple of arguments.
+
+    The example is all zeros, which hides many writes. It returns the converted model.
+    """
+    models = []
+    for _ in range(2):
+        torch.manual_seed(0)
+        models.append(make().eval())
+    example = torch.utils._pytree.tree_map_only(torch.Tensor, torch.zeros_like, calls[0])
+    fast, eager = convert(models[0], example), models[1]
+    with warnings.catch_warnings():
+        if convert is as_graphs:
+            warnings.simplefilter("error", PerformanceWarning)
+        for seed, arguments in enumerate(calls):
+            outcomes = []
+            for model in (fast, eager):
+                torch.manual_seed(seed)
+                given = copy.deepcopy(arguments)
+                outcomes.append((model(*given), given, torch.rand(1)))
+            assert_alike(*outcomes, tolerance)
+    return fast
 
 
 def converted(optimized):

@@ -6,6 +6,11 @@ import torch
 from torch.fx import Node
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
+CONVOLUTIONS = {
+    "convolution",
+    *(f"conv{kind}{rank}d" for kind in ("", "_transpose") for rank in "123"),
+}
+
 
 def schema(node: Node) -> Any:
     return getattr(node.target, "_schema", None)

@@ -1,39 +1,38 @@
 """`optimize`, and the module that it returns."""
 
-import copy
 import inspect
+import threading
 import warnings
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, Self
 
 import torch
+from torch.fx import GraphModule, Node
 from torch.utils import _pytree as pytree
 
 from primdispatch import InvalidArguments, PerformanceWarning
 from primdispatch.api.stored_plan import check_format
 from primdispatch.desc import checks
-from primdispatch.host.lru import ByteLru, fork_safe_lock
 from primdispatch.torch import threads
-from primdispatch.torch.capture import Capture, cloned, export
+from primdispatch.torch.capture import MISSING, Captures, Run, Uncapturable, cloned, copied
 from primdispatch.torch.compiled import compiler
 from primdispatch.torch.explanation import Explanation, Step, explanation
 from primdispatch.torch.layer import checked_choices
-from primdispatch.torch.layouts import axes_by_stride
-from primdispatch.torch.weights import SharedLayers
+from primdispatch.torch.rewrite import rewrite
+from primdispatch.torch.weights import Frozen, SharedLayers
 
 _FORMAT = 1  # of a pickle
-_CAPTURES_KEPT = 16
-_SIZES_KEPT = 1024  # whose guards need not be evaluated again
-_tracing = fork_safe_lock()  # PyTorch traces by patching its own globals
 
 
 def optimize(model: Any, example: Any, **attr: Any) -> "Optimized":
     """A module for inference, with the convolutions of `model` on primdispatch.
 
     `example` is an input: a tensor, a tuple of arguments, or a dict of keyword arguments. Other
-    sizes work too. The result has its own copy of the weights, and `model` is left as it is.
-    `**attr` are the fields of `Attr` that choose an implementation, such as `heuristics`.
+    sizes work too. The result has its own copy of the weights and the state, and `model` is left
+    as it is. `**attr` are the fields of `Attr` that choose an implementation, such as `heuristics`.
     """
+    if isinstance(model, torch.export.ExportedProgram):
+        model = model.module()
     if not isinstance(model, torch.nn.Module):
         raise InvalidArguments(f"model must be a torch.nn.Module, got {checks.shown(model)}")
     for name, module in model.named_modules(prefix="model"):
@@ -41,23 +40,17 @@ def optimize(model: Any, example: Any, **attr: Any) -> "Optimized":
             raise InvalidArguments(
                 f"{name} is TorchScript, which cannot be traced; pass its source"
             )
-        if module.training:
-            raise InvalidArguments(f"{name} is in training mode; call model.eval() first")
+    for name in _in_training(model, "model"):
+        raise InvalidArguments(f"{name} is in training mode; call model.eval() first")
     choices = checked_choices(attr)
     if isinstance(example, Mapping):
         args, kwargs = (), dict(example)
     else:
         args, kwargs = example if isinstance(example, tuple) else (example,), {}
 
-    own = _copied(model)
-    optimized = Optimized(own, choices)
-    # The first call compiles and packs. It must change neither the example nor the model's state.
-    buffers = [buffer.clone() for buffer in own.buffers()]
-    with torch.no_grad():
-        args, kwargs = cloned((args, kwargs))
-        optimized(*args, **kwargs)
-        for buffer, before in zip(own.buffers(), buffers, strict=True):
-            buffer.copy_(before)
+    optimized = Optimized(_private(model), choices)
+    with torch.no_grad(), torch.random.fork_rng(devices=[]):
+        optimized._rehearse(model, args, kwargs)
     return optimized
 
 
@@ -71,10 +64,9 @@ class Optimized(torch.nn.Module):  # type: ignore[misc]
         self.__dict__["_model"] = model
         self._choices = choices
         self._layers = SharedLayers()
-        self._captures: list[tuple[Hashable, Capture]] = []
-        self._accepted: ByteLru[Capture] = ByteLru(_SIZES_KEPT)
-        self._compiled: Callable[..., Any] | None = None
-        self._compiled_steps: list[Step] = []
+        self._captures = Captures(model, self._converted)
+        self._in_pieces: Callable[..., Any] | None = None
+        self._this_call = threading.local()
         self._steps: list[Step] = []
         self._notes = [] if threads.runtime() else ["PyTorch has no OpenMP threads to share."]
 
@@ -84,65 +76,87 @@ class Optimized(torch.nn.Module):  # type: ignore[misc]
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def forward(self, *args: Any, **kwargs: Any) -> Any:
-        if kwargs:  # so that naming an argument needs no other capture
-            bound = inspect.signature(self._model.forward).bind(*args, **kwargs)
-            args, kwargs = bound.args, bound.kwargs
-        leaves, structure = pytree.tree_flatten((args, kwargs))
-        autocast = torch.is_autocast_enabled("cpu") and torch.get_autocast_dtype("cpu")
-        kind = structure, autocast, *map(_kind, leaves)
-        key = kind, *(leaf.shape for leaf in leaves if torch.is_tensor(leaf))
+        if torch.is_grad_enabled():
+            leaves = pytree.tree_leaves((args, kwargs))
+            if any(torch.is_tensor(leaf) and leaf.requires_grad for leaf in leaves):
+                raise InvalidArguments(
+                    "an input needs a gradient, which is not recorded; detach it"
+                )
+        self._this_call.steps = []
         with torch.no_grad():
-            capture = self._accepted.get(key) or self._capture(kind, leaves, structure)
-            if capture is None:
-                assert self._compiled
-                self._steps = self._compiled_steps
-                return self._compiled(*args, **kwargs)
-            self._accepted.put(key, capture, 1)
-            self._steps = capture.steps
-            return capture(leaves)
+            result = self._call(*self._by_position(args, kwargs))
+        self._steps = self._this_call.steps
+        return result
 
     def train(self, mode: bool = True) -> Self:
-        if mode:
-            raise InvalidArguments("an optimized model is for inference; train the original")
+        """It stays in evaluation mode, so it can be the frozen part of a model in training."""
         return self
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return restore, (_FORMAT, self._model, self._choices)
+        with self._captures.lock:
+            return restore, (_FORMAT, copied(self._model), self._choices)
 
-    def _capture(self, kind: Hashable, leaves: Sequence[Any], structure: Any) -> Capture | None:
-        """None if the model cannot be exported."""
-        with _tracing:
-            for own_kind, capture in self._captures:
-                if own_kind == kind and capture.accepts(leaves):
-                    return capture
-            if self._compiled:
-                return None
-            # If the input is at fault, the model's own error says it best.
-            args, kwargs = pytree.tree_unflatten(cloned(leaves), structure)
-            eager = _copied(self._model)(*args, **kwargs)
+    def __deepcopy__(self, memo: dict[int, Any]) -> "Optimized":
+        return restore(*self.__reduce__()[1])
+
+    def _call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if not self._in_pieces:
             try:
-                program = export(self._model, leaves, structure)
-            except Exception as error:
-                self._compile(f"{type(error).__name__}: {error}".splitlines()[0][:200])
-                return None
-            return self._keep(kind, Capture(program, eager, self._layers, self._choices))
+                return self._captures(args, kwargs)
+            except Uncapturable as refusal:
+                self._run_in_pieces(refusal)
+                if refusal.result is not MISSING:
+                    return refusal.result
+        assert self._in_pieces
+        # Otherwise each value of a counter would be compiled anew.
+        with torch._dynamo.config.patch(allow_unspec_int_on_nn_module=True):
+            return self._in_pieces(self._model, args, kwargs)
 
-    def _keep(self, kind: Hashable, capture: Capture) -> Capture:
-        self._captures.append((kind, capture))
-        if len(self._captures) > _CAPTURES_KEPT:
-            del self._captures[0]
-            self._accepted.clear()
-            message = (
-                f"the model was exported over {_CAPTURES_KEPT} times: it fixes its inputs' sizes, "
-                "or takes a changing number that could be a tensor"
-            )
-            warnings.warn(message, PerformanceWarning, stacklevel=1)
-        return capture
+    def _rehearse(self, original: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        """Compiles and packs. The first real call must still find the state of `original`."""
+        args, kwargs = self._by_position(args, kwargs)
+        self._this_call.steps = []
+        try:
+            self._captures.rehearse(args, kwargs)
+        except Uncapturable as refusal:
+            self._run_in_pieces(refusal)
+            self.__dict__["_model"] = _private(original)
+            self(*cloned(args), **cloned(kwargs))
+            self.__dict__["_model"] = _private(original)
+        self._steps = self._this_call.steps
 
-    def _compile(self, failure: str) -> None:
-        backend = compiler(self._choices, self._compiled_steps)
-        self._compiled = torch.compile(self._model.__call__, backend=backend)
-        self._notes.append(f"It runs in pieces, on torch.compile: torch.export gave {failure}")
+    def _by_position(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """So that naming an argument needs no other capture."""
+        if not kwargs:
+            return args, kwargs
+        bound = inspect.signature(self._model.forward).bind(*args, **kwargs)
+        return bound.args, bound.kwargs
+
+    def _converted(self, module: GraphModule, state: list[Node]) -> Run:
+        steps = rewrite(module, Frozen(module, state, self._layers), self._choices)
+        steps = [step._replace(name=step.name.partition(".")[2]) for step in steps]  # less "model."
+        converted = threads.on_pytorchs_threads(module.forward)
+
+        def run(*inputs: Any) -> Any:
+            self._this_call.steps = steps
+            return converted(*inputs)
+
+        return run
+
+    def _add_steps(self, steps: list[Step]) -> None:
+        self._this_call.steps.extend(steps)
+
+    def _run_in_pieces(self, refusal: Uncapturable) -> None:
+        with self._captures.lock:
+            if self._in_pieces:
+                return
+            if self._captures.has_bounded_deque:  # Dynamo reads one as if it had no `maxlen`
+                self._in_pieces = _called
+                self._notes.append(f"It runs in PyTorch: it has a bounded deque, and {refusal}")
+            else:
+                backend = compiler(self._choices, self._add_steps)
+                self._in_pieces = torch.compile(_called, backend=backend, isolate_recompiles=True)
+                self._notes.append(f"It runs in pieces, on torch.compile: {refusal}")
         warnings.warn(self._notes[-1], PerformanceWarning, stacklevel=1)
 
 
@@ -152,22 +166,30 @@ def restore(stored_format: int, model: Any, choices: Mapping[str, Any]) -> Optim
     return Optimized(model, choices)
 
 
-def _kind(leaf: Any) -> Hashable:
-    """All that a trace may depend on, but for sizes."""
-    if torch.is_tensor(leaf):
-        if leaf.requires_grad and torch.is_grad_enabled():
-            raise InvalidArguments("an input needs a gradient, which is not recorded; detach it")
-        return leaf.dtype, leaf.device, axes_by_stride(leaf)
-    if leaf is None or isinstance(leaf, bool | int | float | str):
-        return repr(leaf)
-    raise InvalidArguments(
-        "inputs must be tensors, numbers, strings or None, alone or in tuples, lists and dicts; "
-        f"got {type(leaf).__name__}"
-    )
+def _private(model: Any) -> Any:
+    """A copy, in which parts that were optimized or compiled before are plain modules again."""
+
+    def unwrapped(module: Any) -> Any:
+        if isinstance(module, Optimized):
+            return module._model
+        if isinstance(module, torch._dynamo.OptimizedModule):
+            return unwrapped(module._orig_mod)
+        for name, child in module._modules.items():
+            module._modules[name] = None if child is None else unwrapped(child)
+        return module
+
+    return unwrapped(copied(model))
 
 
-def _copied(model: Any) -> Any:
-    """`deepcopy` refuses a tensor that autograd made, such as `weight_norm` keeps."""
-    values = (value for module in model.modules() for value in vars(module).values())
-    made = {id(v): v.detach().clone() for v in values if torch.is_tensor(v) and not v.is_leaf}
-    return copy.deepcopy(model, made)
+def _called(model: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    return model(*args, **kwargs)
+
+
+def _in_training(module: Any, name: str) -> Iterator[str]:
+    """The modules in training mode. An exported one has no mode, though its flag is set."""
+    if hasattr(module, "range_constraints"):
+        return
+    if module.training:
+        yield name
+    for child_name, child in module.named_children():
+        yield from _in_training(child, f"{name}.{child_name}")

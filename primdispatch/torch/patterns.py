@@ -21,11 +21,6 @@ from primdispatch.torch.nodes import (
     traced,
 )
 
-CONVOLUTIONS = {
-    "convolution",
-    *(f"conv{kind}{rank}d" for kind in ("", "_transpose") for rank in "123"),
-}
-
 _FLOATS = (torch.float64, torch.float32, torch.float16, torch.bfloat16)
 _BATCH_NORMS = ("batch_norm", "_native_batch_norm_legit_no_training")
 _PADDINGS = {

@@ -11,8 +11,15 @@ from primdispatch.desc.post_ops import PostOp
 from primdispatch.torch import layouts, patterns
 from primdispatch.torch.explanation import Step
 from primdispatch.torch.layer import Recipe, to_array, to_tensor
-from primdispatch.torch.nodes import module_name, operation, same_shape, schema, traced
-from primdispatch.torch.patterns import CONVOLUTIONS, Match
+from primdispatch.torch.nodes import (
+    CONVOLUTIONS,
+    module_name,
+    operation,
+    same_shape,
+    schema,
+    traced,
+)
+from primdispatch.torch.patterns import Match
 from primdispatch.torch.weights import Weights
 
 

@@ -1,18 +1,18 @@
 """Where a graph's layers get their weights: once and for all, or anew on each call."""
 
-import functools
 import operator
 import weakref
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple, Protocol
 
 import torch
-from torch.fx import GraphModule, Node
+from torch.fx import Graph, GraphModule, Node
 from torch.utils.weak import WeakIdKeyDictionary
 
 from primdispatch import Plan
 from primdispatch.torch.layer import Layer, Recipe
-from primdispatch.torch.nodes import mutates, schema
+from primdispatch.torch.memory import bits
+from primdispatch.torch.nodes import schema
 from primdispatch.torch.patterns import Match
 
 
@@ -45,30 +45,25 @@ SharedLayers = weakref.WeakValueDictionary[Any, FrozenLayer]
 
 
 class Frozen:
-    """A private copy of a model. Its graphs share their layers, and so the packed weights."""
+    """A private copy of a model. Its graphs share their layers, and so the packed weights.
 
-    def __init__(self, module: GraphModule, shared: SharedLayers) -> None:
+    Weights that the model itself changes are among the inputs in `state`, and are watched.
+    """
+
+    def __init__(self, module: GraphModule, state: Iterable[Node], shared: SharedLayers) -> None:
         self._module, self._shared = module, shared
-        self._constants: set[Node] = set()
-        for node in module.graph.nodes:
-            if self._is_constant(node):
-                self._constants.add(node)
+        self._constants = _computed_from(module.graph, ())
+        self._weights = _computed_from(module.graph, state)
 
     def is_weight(self, node: Node) -> bool:
-        return node in self._constants
+        return node in self._weights
 
     def convert(self, found: Match, recipe: Recipe) -> tuple[Converted, tuple[Any, ...]]:
+        if not self._constants.issuperset(filter(None, found.weights)):
+            return Watched().convert(found, recipe)
         weights = torch.fx.map_arg(tuple(found.weights), self._evaluate)
         key = found.conv.name, recipe, *map(id, weights)
         return self._shared.setdefault(key, FrozenLayer(recipe, weights)), ()
-
-    def _is_constant(self, node: Node) -> bool:
-        if node.op == "get_attr":
-            return not any(mutates(user) and user.args[0] is node for user in node.users)
-        repeatable = node.target is operator.getitem or (
-            schema(node) is not None and torch.Tag.nondeterministic_seeded not in node.target.tags
-        )
-        return repeatable and self._constants.issuperset(node.all_input_nodes)
 
     def _evaluate(self, node: Node) -> Any:
         if node.op == "get_attr":
@@ -77,9 +72,21 @@ class Frozen:
         return node.target(*args, **kwargs)
 
 
+def _computed_from(graph: Graph, inputs: Iterable[Node]) -> set[Node]:
+    """The nodes that depend on nothing but the model's tensors and these inputs."""
+    found = set(inputs)
+    for node in graph.nodes:
+        repeatable = node.target is operator.getitem or (
+            schema(node) is not None and torch.Tag.nondeterministic_seeded not in node.target.tags
+        )
+        if node.op == "get_attr" or (repeatable and found.issuperset(node.all_input_nodes)):
+            found.add(node)
+    return found
+
+
 class _Packed(NamedTuple):
-    outline: tuple[Any, ...]  # the kernel's shape, and each tensor's version
-    fingerprint: Any
+    outline: list[Any]  # each tensor's shape, strides and type
+    bits: list[Any]  # a copy of the kernel's, and of all the vectors'
     layer: Layer
 
 
@@ -97,13 +104,14 @@ class WatchedLayer:
 
     def run(self, *arguments: Any) -> Any:
         weights, *arrays = arguments
-        tensors = [tensor for tensor in weights if tensor is not None]
-        outline = tensors[0].shape, *[0 if t.is_inference() else t._version for t in tensors]
-        fingerprint = _fingerprint(*tensors)
-        packed = self._by_kernel.get(tensors[0], self._last)
-        if not (packed and packed.outline == outline and packed.fingerprint.equal(fingerprint)):
-            packed = _Packed(outline, fingerprint, Layer(self._recipe))
-        self._by_kernel[tensors[0]] = self._last = packed
+        kernel, *vectors = tensors = [tensor for tensor in weights if tensor is not None]
+        outline = [(tensor.shape, tensor.stride(), tensor.dtype) for tensor in tensors]
+        # A write through `.data` or NumPy leaves a tensor's version as it was, so read the values.
+        now = [bits(kernel), bits(torch.cat(vectors))] if vectors else [bits(kernel)]
+        packed = self._by_kernel.get(kernel, self._last)
+        if not (packed and packed.outline == outline and all(map(torch.equal, packed.bits, now))):
+            packed = _Packed(outline, [each.clone() for each in now], Layer(self._recipe))
+        self._by_kernel[kernel] = self._last = packed
         return packed.layer.run(weights, *arrays)
 
 
@@ -115,16 +123,3 @@ class Watched:
 
     def convert(self, found: Match, recipe: Recipe) -> tuple[Converted, tuple[Any, ...]]:
         return WatchedLayer(recipe), (tuple(found.weights),)
-
-
-def _fingerprint(kernel: Any, *vectors: Any) -> Any:
-    """A write through `.data` or NumPy leaves a tensor's version as it was, so read the values."""
-    rows = (kernel.movedim(1, -1) if kernel.stride(1) == 1 else kernel).flatten(1)
-    rows = rows if rows.itemsize >= 4 else rows.float()
-    return torch.cat([rows.mv(_probe(rows.shape[1], rows.dtype)), *vectors])
-
-
-@functools.lru_cache(64)
-def _probe(length: int, dtype: Any) -> Any:
-    """Distinct values from 1 to 2: every weight counts, and so does its place."""
-    return torch.rand(length, dtype=dtype, generator=torch.Generator().manual_seed(0)) + 1
