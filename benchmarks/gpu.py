@@ -29,6 +29,7 @@ class Layer(NamedTuple):
     batch: int = 64
     transposed: bool = False
     dtype: torch.dtype = torch.float16
+    f32_weights: bool = False  # for us; cuDNN takes only the source's type
 
     def __str__(self):
         kind = "deconv " * self.transposed + f"g{self.groups} " * (self.groups > 1)
@@ -55,6 +56,7 @@ MOBILENET = [
 UPSCALE = Layer(36, (360, 640), 4, 3, 3, 1, batch=1, transposed=True)
 SUITES = {
     "resnet50": [Layer(*layer) for layer in RESNET50],
+    "f32_weights": [Layer(*layer, f32_weights=True) for layer in RESNET50],
     "depthwise": [Layer(c, size, c, 3, stride, n, groups=c) for c, size, stride, n in MOBILENET],
     "upscale": [UPSCALE],
     "upscale_f32": [UPSCALE._replace(dtype=torch.float32)],
@@ -84,7 +86,9 @@ def contenders(layer, x):
     window = ((layer.stride,) * 2, (k // 2,) * 2, (1, 1), layer.groups)
     options = dict(zip(("stride", "padding", "dilation", "groups"), window, strict=True))
     return functional.conv2d(x.double(), w.double(), b.double(), *window).relu(), {
-        "ours": pdx.plan_conv(x, w, b, post_ops="relu", **options),
+        "ours": pdx.plan_conv(
+            x, w.float() if layer.f32_weights else w, b, post_ops="relu", **options
+        ),
         "eager": lambda x: functional.conv2d(x, w, b, *window).relu_(),
         "fused": lambda x: torch.cudnn_convolution_relu(x, w, b, *window),
         "bare": lambda x: functional.conv2d(x, w, None, *window),

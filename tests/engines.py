@@ -16,6 +16,9 @@ from primdispatch.host.gpu import Gpu
 
 # Such as "opencl:1", to test another device.
 OPENCL = os.environ.get("PRIMDISPATCH_TEST_OPENCL", "opencl")
+EVERYTHING = os.environ.get("PRIMDISPATCH_TEST_ALL") == "1"
+MARKS = {"opencl": pytest.mark.opencl, "cuda": pytest.mark.cuda, "model": ()}
+ON_TENSOR_CORES = [pytest.param("cuda", marks=pytest.mark.cuda), "model"]
 H100 = Gpu(
     engine="cuda",
     name="a model of an H100",
@@ -79,6 +82,20 @@ def model(monkeypatch):
 
     yield install
     forget()
+
+
+@pytest.fixture
+def entry(where, algorithm, model, monkeypatch):
+    """Sends all calls to "opencl", "cuda" or the "model", and gives the entry's name."""
+    engine = OPENCL if where == "opencl" else "cuda"
+    model() if where == "model" else require(engine)
+    run_everything_on(monkeypatch, engine, in_cupy=where == "cuda")
+    return algorithm and f"{algorithm}:{engine.partition(':')[0]}"
+
+
+def runs_on(where, algorithm):
+    """The model runs Triton alone, which OpenCL lacks."""
+    return where == "cuda" or (algorithm == "tensor_core") == (where == "model")
 
 
 def run_everything_on(monkeypatch, engine, *, in_cupy=False):

@@ -4,14 +4,18 @@ import numpy as np
 import oracle
 import pytest
 from cases import assert_close, normal
-from engines import OPENCL, require
+from engines import MARKS, OPENCL, require
 from hypothesis import given
 from hypothesis import strategies as st
+from layers import full_range
 
 import primdispatch as pdx
+from primdispatch.desc.dtypes import NUMPY_DTYPES
 from primdispatch.gpu import strides
 from primdispatch.gpu.arrays import DeviceArray
+from primdispatch.gpu.packing import packed_on_device
 from primdispatch.gpu.rearrange import Blocks, Part
+from primdispatch.gpu.split import Split
 
 X, W, B = normal(2, 16, 9, 11), normal(24, 16, 3, 3) / 12, normal(24)
 Y = oracle.conv(X, W, B)
@@ -26,20 +30,47 @@ def test_reshaping_gives_a_view_wherever_numpy_does(order, factors, merged):
     assert found is None or strides.agree(shape, found, view.strides)
 
 
-@pytest.mark.opencl
-def test_packing_on_the_device_equals_packing_on_the_host():
-    queue, weights = require(OPENCL).queue(), normal(3, 6, 1, 5, 2, 2)
-    view = DeviceArray(queue, queue.upload(weights), weights.shape, weights.dtype, weights.strides)
-    order = (4, 3, 1, 2, 0, 5)
-    blocks = Blocks.of(
-        view.transpose(order).shape, "f16", [*"gdhw", Part("i", 4), "o", Part("i", 1, 4)]
-    )
-    expected = np.empty(blocks.size, "f2")
-    blocks.pack(weights.transpose(order), expected, 1)
-    packed = DeviceArray.empty(queue, expected.shape, expected.dtype)
-    queue.clear(packed.buffer, expected.nbytes)
-    view.transpose(order).scatter(blocks.digits, packed)
-    np.testing.assert_array_equal(packed.to_host(), expected)
+@pytest.fixture(params=[pytest.param(name, marks=MARKS[name]) for name in ("opencl", "cuda")])
+def queue(request):
+    return require(OPENCL if request.param == "opencl" else "cuda").queue()
+
+
+def uploaded(queue, array):
+    return DeviceArray(queue, queue.upload(array), array.shape, array.dtype, array.strides)
+
+
+def assert_packed_alike(queue, packing, weights, order):
+    expected = np.empty(packing.size, NUMPY_DTYPES[packing.dtype])
+    with np.errstate(all="ignore"):
+        packing.pack(weights.transpose(order), expected, 1)
+    packed = packed_on_device(packing, uploaded(queue, weights).transpose(order)).to_host()
+    np.testing.assert_array_equal(packed.view("u2"), expected.view("u2"))
+
+
+def test_packing_on_the_device_equals_packing_on_the_host(queue):
+    blocks = Blocks.of((2, 5, 6, 1, 3, 2), "f16", [*"gdhw", Part("i", 4), "o", Part("i", 1, 4)])
+    assert_packed_alike(queue, blocks, normal(3, 6, 1, 5, 2, 2), (4, 3, 1, 2, 0, 5))
+
+
+@pytest.mark.parametrize(
+    ("dtype", "ic", "order"), [("f16", 40, (0, 1, 2, 3, 4, 5)), ("bf16", 1, (0, 5, 1, 2, 3, 4))]
+)
+def test_splitting_on_the_device_equals_splitting_on_the_host(queue, dtype, ic, order):
+    shape = (2, 11, ic, 1, 3, 4)
+    split = Split(Blocks.of(shape, dtype, ["g", Part("o", aligned=16), *"dhwi"]))
+    ordinary = normal(*shape)
+    hard = ordinary * np.logspace(-37, 36, 22, dtype="f4").reshape(2, 11, 1, 1, 1, 1)
+    hard[0, 5, 0, 0, 0], hard[1, 2] = (np.inf, 0, 1e-30, -3), 0
+    for weights in (ordinary, np.rint(ordinary), hard):
+        stored = np.ascontiguousarray(weights.transpose(np.argsort(order)))
+        assert_packed_alike(queue, split, stored, order)
+
+
+@pytest.mark.parametrize("dtype", ["bool", "int16", "uint16"])
+def test_integers_are_converted_on_the_device(queue, dtype):
+    values = full_range(5, 24, dtype="int16").clip(min=0 if dtype == "bool" else None).astype(dtype)
+    converted = uploaded(queue, values).transpose((1, 0)).astype(np.dtype("f4")).to_host()
+    np.testing.assert_array_equal(converted, values.T)
 
 
 @pytest.fixture
@@ -129,6 +160,16 @@ class TestOnCuda:
         x.copy_(torch.from_numpy(X))
         graph.replay()
         assert_close(y.cpu().numpy(), Y)
+
+    def test_a_graph_captures_the_splitting_of_weights(self, torch):
+        x, w = torch.from_numpy(X).cuda().half(), torch.zeros(W.shape, device="cuda")
+        options, graph = {"impl": "tensor_core", "dst_dtype": "f32"}, torch.cuda.CUDAGraph()
+        pdx.conv(x, w, **options)
+        with torch.cuda.graph(graph):
+            y = pdx.conv(x, w, **options)
+        w.copy_(torch.from_numpy(W))
+        graph.replay()
+        assert_close(y.cpu().numpy(), oracle.conv(X.astype("f2"), W))
 
     def test_arrays_in_the_wrong_place_are_refused(self, cupy, torch):
         x, w = cupy.asarray(X), cupy.asarray(W)

@@ -19,6 +19,7 @@ from support import unavailable
 import primdispatch as pdx
 from primdispatch.gpu import cuda_driver
 from primdispatch.gpu.rearrange import Blocks, Part, Rearrange
+from primdispatch.gpu.split import FindScales, Split, WriteParts
 
 
 class Loaded(Exception):
@@ -63,12 +64,17 @@ def test_nvrtc_compiles_each_kernel(program_of, algorithm, case, capability):
 
 
 @pytest.mark.nvrtc
-def test_nvrtc_compiles_the_packing_kernel():
+@pytest.mark.parametrize("dtype", ["f16", "bf16"])
+def test_nvrtc_compiles_the_packing_kernels(dtype):
     shape = (2, 5, 6, 1, 3, 3)
-    blocks = Blocks.of(shape, "f16", [*"gdhw", Part("i", 4), "o", Part("i", 1, 4)])
+    blocks = Blocks.of(shape, dtype, [*"gdhw", Part("i", 4), "o", Part("i", 1, 4)])
     strides = np.empty(shape, "u1").strides
-    kernel = Rearrange(shape, strides, "f32", blocks.digits, "f16", (False, True), 256)
-    assert nvrtc.cubin(kernel.program("cuda").source).startswith(b"\x7fELF")
+    copy, split = (
+        Rearrange(shape, strides, "f32", blocks.digits, dtype, (False, True), 256),
+        Split(blocks),
+    )
+    for kernel in (copy, FindScales(split, strides, "f32", 256), WriteParts(split, copy)):
+        assert nvrtc.cubin(kernel.program("cuda").source).startswith(b"\x7fELF")
 
 
 @pytest.mark.nvrtc

@@ -3,10 +3,10 @@
 PoCL takes most of a second to compile each kernel, so there each test runs once, and the entries
 take turns. PRIMDISPATCH_TEST_ALL=1 runs every combination, as is always done on CUDA.
 """
+# ruff: noqa: F811  (the imported fixtures)
 
 import inspect
 import itertools
-import os
 from typing import NamedTuple
 
 import pytest
@@ -19,15 +19,14 @@ import test_integers
 import test_matmul
 import test_operations
 import test_post_ops
+import test_promises
 from cases import check_drawn
-from engines import OPENCL, model, require, run_everything_on  # noqa: F401
+from engines import EVERYTHING, MARKS, ON_TENSOR_CORES, entry, model, runs_on  # noqa: F401
 from geometry import BYTES, HALVES, problems
-from gpu_samples import TENSOR_CORE_SAMPLES
+from gpu_samples import TENSOR_CORE_SAMPLES, WideWeights
 from hypothesis import strategies as st
 from layers import Layer
 from operations import Case, DataGradient, Product, Transposed
-
-EVERYTHING = os.environ.get("PRIMDISPATCH_TEST_ALL") == "1"
 
 CONV = [(Case, name) for name in ("direct", "depthwise", "pointwise", "tensor_core")]
 DECONV = [(Transposed, "direct"), (Transposed, "tensor_core")]
@@ -111,6 +110,7 @@ SUITES = [
         binary_operations_on_every_pair_of_special_values
         operands_broadcast_to_the_result_in_its_layout*""",
     ),
+    Suite(test_promises, CONV, "sixteen_bit_results_saturate"),
     Suite(
         test_field_cases,
         CHOSEN,
@@ -123,12 +123,6 @@ SUITES = [
         weights_changed_in_place_are_packed_again* an_empty_batch""",
     ),
 ]
-MARKS = {"opencl": pytest.mark.opencl, "cuda": pytest.mark.cuda, "model": ()}
-
-
-def runs_on(where, algorithm):
-    """The model runs Triton alone, which OpenCL lacks."""
-    return where == "cuda" or (algorithm == "tensor_core") == (where == "model")
 
 
 def variants(function):
@@ -167,17 +161,12 @@ def without_window(case):
     return case.but(stride=ones, dilation=ones, padding=((0, 0),) * len(ones))
 
 
-@pytest.fixture
-def entry(where, algorithm, model, monkeypatch):  # noqa: F811
-    """Sends all calls to the engine, and gives the entry's name."""
-    engine = OPENCL if where == "opencl" else "cuda"
-    model() if where == "model" else require(engine)
-    run_everything_on(monkeypatch, engine, in_cupy=where == "cuda")
+@pytest.fixture(autouse=True)
+def _as_the_cpus_tests_need(algorithm, monkeypatch):
     monkeypatch.setattr(test_field_cases, "runnable", lambda of: ())  # the CPU's entries
     if algorithm == "tensor_core":
         check = Layer.check
         monkeypatch.setattr(Layer, "check", lambda *a, **attr: check(*a, fpmath="tf32", **attr))
-    return algorithm and f"{algorithm}:{engine.partition(':')[0]}"
 
 
 @pytest.mark.parametrize(("where", "of", "algorithm", "test", "given"), list(borrowed_tests()))
@@ -205,9 +194,6 @@ def test_drawn_geometry_in_every_type(entry, where, of, algorithm):
     )
 
 
-ON_TENSOR_CORES = [pytest.param("cuda", marks=pytest.mark.cuda), "model"]
-
-
 @pytest.mark.parametrize("of", [Case, Transposed, Product])
 @pytest.mark.parametrize("algorithm", ["tensor_core"])
 @pytest.mark.parametrize("where", ON_TENSOR_CORES)
@@ -218,6 +204,20 @@ def test_drawn_geometry_with_enough_channels_for_tma(entry, where, of):
     cases = problems("any", ("float32", *HALVES), of)
     count = 40 if EVERYTHING or where == "cuda" else 4
     check_drawn(entry, st.builds(widened, cases, st.sampled_from([64, 40, 96])), count, count)
+
+
+@pytest.mark.parametrize("of", [Case, Transposed, Product])
+@pytest.mark.parametrize("dtype", HALVES)
+@pytest.mark.parametrize("algorithm", ["tensor_core"])
+@pytest.mark.parametrize("where", ON_TENSOR_CORES)
+def test_drawn_geometry_with_f32_weights(entry, where, dtype, of):
+    def widened(case, channels):
+        case = case.but(k=channels) if of is Product else case.but(ic=channels)
+        return WideWeights(case)
+
+    cases = st.builds(widened, problems("any", (dtype,), of), st.sampled_from([64, 3, 40, 328]))
+    count = 12 if EVERYTHING or where == "cuda" else 2
+    check_drawn(entry, cases, count, count)
 
 
 @pytest.mark.parametrize("case", TENSOR_CORE_SAMPLES)

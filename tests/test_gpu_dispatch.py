@@ -101,6 +101,21 @@ def test_tensor_cores_need_ampere_and_triton_and_only_hopper_gets_tma(explain):
     assert "TMA" in summary(explain(text, dtype="f16"))
 
 
+def test_tensor_cores_split_only_wide_weights_and_cut_only_long_sums(model):  # noqa: F811
+    def described(terms, weights, gpu=H100):
+        model(gpu)
+        shapes = ((4096, terms), (terms, 512), (4096, 512))
+        desc = pdx.MatmulDesc(*map(pdx.MemoryDesc, shapes, ("f16", weights, "f16")))
+        report = pdx.explain(desc, pdx.Attr(engine="cuda"))
+        assert report.chosen == "tensor_core:cuda"
+        return summary(report)
+
+    assert described(2304, "f16").endswith("TMA")
+    assert described(2304, "f32").endswith("weights in f16 parts")
+    assert described(4608, "f16").endswith("subtotals of 2,304 terms")
+    assert "subtotals of 1,152" in described(2304, "f16", attrs.evolve(H100, capability=80))
+
+
 def test_a_reorder_counts_as_scratch(explain):
     report = explain("mb8ic64ih56oc64kh3ph1", dtype="f16", tag="nchw", max_scratch=1000)
     assert reasons(report, "tensor_core:cuda")["scratch"].actual == 8 * 64 * 56 * 56 * 2
@@ -111,6 +126,7 @@ def test_a_reorder_counts_as_scratch(explain):
     ("code", "call"),
     [
         ("executor_dtype", lambda **attr: pdx.conv(X.astype("f8"), W, **attr)),
+        ("executor_dtype", lambda **a: pdx.matmul(*[np.full(9, 30_001, "i2")] * 2, **a)),
         ("overflow", lambda **a: pdx.matmul(*[np.ones(40_000, "u1")] * 2, dst_dtype="f32", **a)),
         ("prop_kind", lambda **a: pdx.conv_backward_weights(X, X, (8, 8, 1, 1), **a)),
     ],

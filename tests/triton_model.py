@@ -11,6 +11,8 @@ import scipy.special
 
 from primdispatch.desc.dtypes import NUMPY_DTYPES
 
+_INTEGERS = ("int8", "uint8", "int16", "uint16", "int32", "int64")
+
 
 class _Tensor(np.ndarray):
     def to(self, dtype):
@@ -26,6 +28,10 @@ def _tensor(value, dtype=None):
 
 def _tf32(x):
     return ((x.view(np.uint32) + 0x1000) & 0xFFFFE000).view(np.float32)
+
+
+def _nearest_int(x):
+    return _tensor(np.rint(np.nan_to_num(x.astype(float))).clip(-(2**31), 2**31 - 1), np.int32)
 
 
 class _Pointers:
@@ -83,19 +89,40 @@ def _dot(a, b, sums, input_precision):
     return sums + _tensor(np.einsum("mk,kn", a.astype(np.float32), b.astype(np.float32)))
 
 
+def _truncating_dot(a, b, sums, input_precision):
+    """As an H100 adds halves: it cuts 16 products and the sum to the largest's first 26 bits."""
+
+    def cut(values, largest, bits):
+        unit = np.ldexp(1.0, np.frexp(largest)[1] - bits)
+        return np.trunc(values / unit) * unit
+
+    a, b, sums = (np.asarray(each, np.float64) for each in (a, b, sums))
+    for first in range(0, len(b), 16):
+        products = a.T[first : first + 16, :, None] * b[first : first + 16, None]
+        terms = np.concatenate([products, sums[None]])
+        sums = cut(terms, np.abs(terms).max(axis=0), 26).sum(axis=0)
+        sums = cut(sums, sums, 24)
+    return _tensor(sums, np.float32)
+
+
+def truncate_as_hopper_does(monkeypatch):
+    """For finite data. It is too slow to be the default."""
+    monkeypatch.setitem(globals(), "_dot", _truncating_dot)
+
+
 def _language(program_id):
     nothing = SimpleNamespace(gdc_wait=lambda: None, gdc_launch_dependents=lambda: None)
     return SimpleNamespace(
         float32=np.float32,
         float16=np.float16,
         bfloat16=ml_dtypes.bfloat16,
-        int32=np.int32,
-        int64=np.int64,
+        **{name: np.dtype(name) for name in _INTEGERS},
         extra=SimpleNamespace(cuda=nothing),
         program_id=lambda axis: _tensor(program_id, np.int32),
         range=lambda *ends, **_: (_tensor(i, np.int32) for i in range(*map(int, ends))),
         arange=lambda *ends: _tensor(np.arange(*ends), np.int32),
         zeros=lambda *arguments: _tensor(np.zeros(*arguments)),
+        abs=np.abs,
         where=lambda *arguments: _tensor(np.where(*arguments)),
         minimum=lambda a, b, nan=None: np.minimum(a, b),
         maximum=lambda a, b, nan=None: np.maximum(a, b),
@@ -115,6 +142,7 @@ def run(program, buffers):
         values, spec = buffer.view(NUMPY_DTYPES[parameter.dtype]), parameter.tensor_map
         arguments.append(_Map(values, spec) if spec else _Pointers(values))
     library = SimpleNamespace(exp=np.exp, expm1=np.expm1, tanh=np.tanh, erfc=scipy.special.erfc)
+    library.float2int_rn = _nearest_int
     scope = {"libdevice": library}
     exec(program.source.partition("@triton.jit")[2], scope)
     with np.errstate(all="ignore"):

@@ -19,6 +19,7 @@ from primdispatch.gpu.arrays import DeviceArray, on_host
 from primdispatch.gpu.conf import GpuConf
 from primdispatch.gpu.device import Buffer, Device, Queue, open_device
 from primdispatch.gpu.layer import STORED_ORDER
+from primdispatch.gpu.packing import packed_on_device
 
 _EVERYTHING = (slice(None),) * 4
 
@@ -110,7 +111,8 @@ class GpuExecution:
         if not self.problem.batch:
             return
         if isinstance(weights, DeviceArray) and weights.size and not self.packing.zero_points:
-            packed: Any = self._packed_on_device(self.packing.for_executor(cast(Any, weights)))
+            prepared: Any = self.packing.for_executor(cast(Any, weights))
+            packed: Any = packed_on_device(self.conf.packing, prepared)
         else:
             packed = self._packed_on_host(on_host(weights))
         self.run(src, packed, bias, dst, operands, values)
@@ -219,12 +221,4 @@ class GpuExecution:
     def _packed_on_host(self, weights: Array) -> Array:
         packed = np.empty(self.packing.size, NUMPY_DTYPES[self.packing.dtype])
         self.packing.pack(weights, packed, 1)
-        return packed
-
-    def _packed_on_device(self, weights: Any) -> DeviceArray:
-        blocks = self.conf.packing
-        packed = DeviceArray.empty(weights.queue, (blocks.size,), NUMPY_DTYPES[blocks.dtype])
-        if blocks.size > weights.size:
-            weights.queue.clear(packed.buffer, blocks.size * packed.itemsize)
-        weights.scatter(blocks.digits, packed)
         return packed

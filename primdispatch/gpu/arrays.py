@@ -10,6 +10,7 @@ from primdispatch.desc.dtypes import Array, type_name
 from primdispatch.gpu import strides as geometry
 from primdispatch.gpu.c_writer import ALIGNMENT, TYPES
 from primdispatch.gpu.device import Buffer, Queue
+from primdispatch.gpu.program import Kernel
 from primdispatch.gpu.rearrange import Digit, Rearrange
 from primdispatch.host.lru import ByteLru
 
@@ -124,26 +125,20 @@ class DeviceArray:
     def __setitem__(self, everything: Any, source: "DeviceArray") -> None:
         sizes = enumerate(zip(self.shape, self.strides, strict=True))
         digits = tuple(Digit(axis, n, 1, step // self.itemsize) for axis, (n, step) in sizes)
-        source.on(self.queue).scatter(digits, self)
+        if self.size:
+            launch(self.queue, source.rearrangement(digits, self), source, self)
 
-    def scatter(self, digits: tuple[Digit, ...], target: "DeviceArray") -> None:
-        """Copies each element to where the digits of its index say."""
-        if not self.size:
-            return
-        device = self.queue.device
-        spec = Rearrange(
+    def rearrangement(self, digits: tuple[Digit, ...], target: "DeviceArray") -> Rearrange:
+        """The kernel that copies each element to where the digits of its index say."""
+        return Rearrange(
             self.shape,
             tuple(step // self.itemsize for step in self.strides),
-            str(type_name(self.dtype)),
+            str(_stored_type(self.dtype)),
             digits,
-            str(type_name(target.dtype)),
+            str(_stored_type(target.dtype)),
             (not self.buffer.address % ALIGNMENT, not target.buffer.address % ALIGNMENT),
-            device.gpu.lanes(256),
+            target.queue.device.gpu.lanes(256),
         )
-        if (kernel := _copy_kernels.get((device.name, spec))) is None:
-            kernel = device.load(spec.program(device.gpu.engine))
-            _copy_kernels.put((device.name, spec), kernel, _KERNEL_BYTES)
-        self.queue.launch(kernel, (self.buffer, target.buffer))
 
     def to_host(self) -> Array:
         """Waits for the values. It copies all the memory that they are spread over."""
@@ -167,9 +162,22 @@ class DeviceArray:
         raise TypeError("device memory cannot be read in place")
 
 
+def launch(queue: Queue, spec: Kernel, *arrays: DeviceArray) -> None:
+    """Runs a kernel that copies or packs. It is compiled once for each device."""
+    device = queue.device
+    if (kernel := _copy_kernels.get((device.name, spec))) is None:
+        kernel = device.load(spec.program(device.gpu.engine))
+        _copy_kernels.put((device.name, spec), kernel, _KERNEL_BYTES)
+    queue.launch(kernel, [array.buffer for array in arrays])
+
+
+def _stored_type(dtype: np.dtype[Any]) -> str | None:
+    return "u8" if dtype.kind == "b" else type_name(dtype)
+
+
 def is_readable(dtype: np.dtype[Any]) -> bool:
     """Whether GPU kernels read this type."""
-    return type_name(dtype) in TYPES
+    return _stored_type(dtype) in TYPES
 
 
 def on_host(array: Any) -> Any:

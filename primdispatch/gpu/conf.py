@@ -9,6 +9,7 @@ from primdispatch.core.types import itemsize
 from primdispatch.gpu.layer import Layer
 from primdispatch.gpu.program import Kernel, Program
 from primdispatch.gpu.rearrange import Blocks
+from primdispatch.gpu.split import Split
 from primdispatch.host.gpu import Gpu
 from primdispatch.host.isa import Isa
 
@@ -21,7 +22,7 @@ _LAUNCH_SECONDS = 3e-6
 @attrs.frozen(kw_only=True)
 class GpuConf(Conf):
     executor: Kernel  # type: ignore[assignment]
-    packing: Blocks
+    packing: Blocks | Split
     work: Work = attrs.Factory(Work)  # of the CPU, which does none
     packing_work: Work = attrs.Factory(Work)
     layer: Layer

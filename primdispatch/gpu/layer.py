@@ -62,6 +62,12 @@ class Axis:
         """Source cells from one position to the next."""
         return 1 if self.transposed else self.stride
 
+    @property
+    def most_taps(self) -> int:
+        """The most that reach one output."""
+        period = self.stride // math.gcd(self.stride, self.dilation) if self.transposed else 1
+        return ceil_div(self.taps, period)
+
     def taps_of(self, k: Writer, phase: Index) -> Taps:
         if not self.transposed:
             return Taps(

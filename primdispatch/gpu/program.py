@@ -1,5 +1,6 @@
 """A kernel's source, with what it takes to launch it."""
 
+from collections.abc import Hashable
 from typing import Protocol
 
 import attrs
@@ -40,7 +41,7 @@ class Program:
     starts_early: bool = False  # before the stream's last kernel ends, which it then waits for
 
 
-class Kernel(Protocol):
+class Kernel(Hashable, Protocol):
     """An algorithm's decisions for one problem."""
 
     def program(self, engine: str) -> Program: ...

@@ -1,7 +1,8 @@
 """Packed weights, and the one kernel that copies between layouts and packs on the device."""
 
+import contextlib
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple, Self
 
 import attrs
@@ -10,8 +11,8 @@ from numpy.lib.stride_tricks import as_strided
 
 from primdispatch.core.counting import ceil_div, round_up
 from primdispatch.desc.dtypes import Array
-from primdispatch.gpu.c_writer import ALIGNMENT, TYPES, CWriter
-from primdispatch.gpu.indices import dot, every
+from primdispatch.gpu.c_writer import ALIGNMENT, TYPES, Buffer, CWriter
+from primdispatch.gpu.indices import Flag, Index, dot, every
 from primdispatch.gpu.program import Program
 
 _WEIGHTS_AXES = "goidhw"
@@ -68,6 +69,18 @@ class Blocks:
         as_strided(packed, bases, [d.stride * packed.itemsize for d in self.digits])[...] = source
 
 
+class WorkItem(NamedTuple):
+    """The run of values that one work item has read, and where they belong."""
+
+    k: CWriter
+    values: list[str]  # converted for the target
+    cells: list[list[Index]]  # each one's index in the source
+    flags: list[Flag]  # whether each exists
+    dst: Buffer
+    at: Index
+    step: int
+
+
 @attrs.frozen
 class Rearrange:
     """Copies an array of any strides, in elements, to where the digits say, and converts it."""
@@ -81,6 +94,14 @@ class Rearrange:
     lanes: int
 
     def program(self, engine: str) -> Program:
+        with self.work_item(engine, "rearrange") as item:
+            item.k.store(item.dst, item.at, item.values, item.flags, item.step)
+        return item.k.finish()
+
+    @contextlib.contextmanager
+    def work_item(self, engine: str, name: str) -> Iterator[WorkItem]:
+        """Writes a kernel up to its stores."""
+
         def source_stride(digit: Digit) -> int:
             return self.strides[digit.axis] * digit.unit
 
@@ -94,7 +115,7 @@ class Rearrange:
         digits.sort(key=lambda digit: abs(source_stride(digit)))
         items = math.prod(digit.base for digit in digits)
 
-        k = CWriter(engine, "rearrange", ceil_div(items, self.lanes), self.lanes)
+        k = CWriter(engine, name, ceil_div(items, self.lanes), self.lanes)
         buffers = k.buffer("src", self.dtype), k.buffer("dst", self.target_dtype, written=True)
         src, dst = (
             buffer if aligned else attrs.evolve(buffer, alignment=1)
@@ -104,20 +125,23 @@ class Rearrange:
         with k.when(item < items):
             bases = {f"digit{index}": digit.base for index, digit in enumerate(digits)}
             values = k.split(item.within(0, items - 1), bases)
-            cells = [
+            first = [
                 dot(values, [digit.unit * (digit.axis == axis) for digit in digits])
                 for axis in range(len(self.shape))
             ]
-            flags = [
-                every(
-                    cell + index * inner.unit * (axis == inner.axis) < size
-                    for axis, (cell, size) in enumerate(zip(cells, self.shape, strict=True))
-                )
+            cells = [
+                [
+                    cell + index * inner.unit * (axis == inner.axis)
+                    for axis, cell in enumerate(first)
+                ]
                 for index in range(run)
+            ]
+            flags = [
+                every(cell < size for cell, size in zip(place, self.shape, strict=True))
+                for place in cells
             ]
             at = k.let("from", dot(values, [source_stride(digit) for digit in digits]))
             loaded = k.load(src, at, flags, source_stride(inner))
             results = [k.converted(value, src.stored.value, dst.stored) for value in loaded]
             at = k.let("to", dot(values, [digit.stride for digit in digits]))
-            k.store(dst, at, results, flags, inner.stride)
-        return k.finish()
+            yield WorkItem(k, results, cells, flags, dst, at, inner.stride)

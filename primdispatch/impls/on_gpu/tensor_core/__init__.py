@@ -12,13 +12,12 @@ from primdispatch.core.types import itemsize
 from primdispatch.gpu.conf import GpuConf, power_of_two
 from primdispatch.gpu.layer import Layer
 from primdispatch.host.gpu import Gpu
-from primdispatch.impls.on_gpu.tensor_core.gemm import ImplicitGemm
+from primdispatch.impls.on_gpu.tensor_core.gemm import HOPPER, ImplicitGemm
 from primdispatch.impls.on_gpu.tensor_core.kernel import TritonKernel
 
 _FLOATS = ("f16", "bf16", "f32")
-_HOPPER = 90
 _LINE = 128  # bytes of each row in one step: the widest that shared memory swizzles
-_LONGEST_SUM = 1 << 16  # tensor cores truncate as they add, so longer sums drift past 1e-3
+_LONGEST_SUM = 1 << 16  # in tf32, which has no subtotals, longer ones drift past 1e-3
 _COPY_ALIGNMENT = 16  # bytes, of every stride that the copy engine takes
 _LONGEST_BOX_SIDE, _LONGEST_BOX_STEP = 256, 8
 
@@ -31,11 +30,8 @@ def _refusals(p: Problem, gpu: Gpu) -> Iterator[Reason]:
         message = "tensor-core kernels need Triton, which is not installed"
         fix = "install primdispatch with its [cuda] extra"
         yield unsupported("extra", None, "triton", message=message, fix=fix)
-    for name, tensor in (("src", p.src), ("dst", p.dst)):
-        if tensor.dtype not in _FLOATS:
-            yield unsupported(f"{name}_dtype", tensor.dtype, " or ".join(_FLOATS))
-    if p.src.dtype in _FLOATS and p.weights.dtype != p.src.dtype:
-        yield unsupported("weights_dtype", p.weights.dtype, p.src.dtype)
+    if p.src.dtype not in _FLOATS:
+        yield unsupported("src_dtype", p.src.dtype, " or ".join(_FLOATS))
     if p.src.dtype == "f32" and p.fpmath == "strict":
         message = "tensor cores round f32 to tf32, which fpmath='strict' forbids"
         yield unsupported("fpmath", p.fpmath, "tf32", message=message, fix="pass fpmath='tf32'")
@@ -49,7 +45,7 @@ def _can_copy_in(gemm: ImplicitGemm, gpu: Gpu) -> bool:
         a.size + abs(a.pad) + a.taps * a.dilation + a.outputs * a.stride for a in layer.axes
     )
     return (
-        gpu.capability == _HOPPER
+        gpu.capability == HOPPER
         and layer.ic * itemsize(layer.src_dtype) % _COPY_ALIGNMENT == 0
         and layer.ic * itemsize(layer.src_dtype) > _LINE // 2  # gathering short rows is faster
         and (layer.groups == 1 or layer.ic % gemm.depth == 0)  # or it would read the next group
@@ -62,6 +58,7 @@ def _can_copy_out(gemm: ImplicitGemm) -> bool:
     layer = gemm.layer
     return (
         layer.dst_layout is Layout.CHANNELS_LAST
+        and layer.dst_dtype in _FLOATS
         and all(axis.stride == 1 or not axis.transposed for axis in layer.axes)
         and layer.oc * itemsize(layer.dst_dtype) % _COPY_ALIGNMENT == 0
         and (layer.groups == 1 or layer.oc % gemm.columns == 0)
@@ -89,19 +86,22 @@ def _box(gemm: ImplicitGemm) -> tuple[int, ...] | None:
 
 def _gathered(layer: Layer, gpu: Gpu) -> ImplicitGemm:
     size = itemsize(layer.src_dtype)
-    gemm = ImplicitGemm(layer=layer, rows=128, columns=128, depth=_LINE // size, warps=8, stages=3)
+    gemm = ImplicitGemm(
+        layer=layer, gpu=gpu, rows=128, columns=128, depth=_LINE // size, warps=8, stages=3
+    )
     terms = layer.ic * (1 if layer.phases > 1 else layer.taps)
     depth = min(gemm.depth, max(16, power_of_two(terms)))
     if terms > depth and layer.ic * size % _COPY_ALIGNMENT:  # each narrow load takes a register
         depth = min(depth, 32)
     gemm = attrs.evolve(gemm, depth=depth)
-    if gemm.all_columns <= 64 or gemm.tiles < gpu.units:
+    if gemm.all_columns <= 64 or gemm.tiles < gpu.units or gemm.splits_weights:
         columns = min(64, max(16, power_of_two(gemm.all_columns)))
         gemm = attrs.evolve(gemm, columns=columns, warps=4)
-    if gemm.columns <= 64 and (gemm.length == depth or gemm.tiles < gpu.units):
+    is_short = gemm.length == depth
+    if gemm.columns <= 64 and (is_short or gemm.tiles < gpu.units or gemm.accumulators > 1):
         gemm = attrs.evolve(gemm, rows=64)
     # Rounding to tf32 takes the source through registers, which Hopper cannot pipeline safely.
-    stages = 1 if size == 4 and gpu.capability >= _HOPPER else gemm.stages
+    stages = 1 if size == 4 and gpu.capability >= HOPPER else gemm.stages
     return attrs.evolve(gemm, stages=stages)
 
 
@@ -110,14 +110,16 @@ def _copied(layer: Layer, gpu: Gpu, rows: int, columns: int) -> ImplicitGemm | N
     size = itemsize(layer.src_dtype)
     depths = (nbytes // size for nbytes in (_LINE, _LINE // 2, _LINE // 4) if nbytes >= 16 * size)
     depth = min(depths, key=lambda depth: round_up(layer.ic, depth) * (1 + 16 / depth))
-    gemm = ImplicitGemm(layer=layer, rows=rows, columns=columns, depth=depth, warps=4, stages=0)
+    gemm = ImplicitGemm(
+        layer=layer, gpu=gpu, rows=rows, columns=columns, depth=depth, warps=4, stages=0
+    )
     if not _can_copy_in(gemm, gpu) or not (box := _box(gemm)):
         return None
     is_matrix = layer.images == 1 and math.prod(axis.size for axis in layer.axes[:2]) == 1
     is_matrix &= all(axis.is_plain for axis in layer.axes[:2]) and box[3] == rows
     programs = 1 if rows * columns >= 128 * 128 else 2
     spare = gpu.shared_bytes // programs - 2048 - rows * columns * itemsize(layer.dst_dtype)
-    stages = min(5, spare // ((rows + columns) * depth * size))
+    stages = min(5, spare // ((rows + columns * gemm.parts_at_once) * depth * size))
     # An epilogue that waits for a whole tile of operands needs other programs to run meanwhile.
     waits = any(step.source in ("full", "dst") for step in layer.steps)
     return attrs.evolve(
@@ -127,17 +129,23 @@ def _copied(layer: Layer, gpu: Gpu, rows: int, columns: int) -> ImplicitGemm | N
         # gives wrong sums now and then. It also stores such a box two bytes at a time.
         swapped=not is_matrix,
         copies_out=is_matrix and _can_copy_out(gemm),
-        warps=4 if columns <= 128 else 8,
+        warps=8 if rows > 64 and rows * columns * gemm.accumulators > 128 * 128 else 4,
         stages=min(stages, 3) if waits else stages,
         resident=None if waits else programs * gpu.units,
     )
+
+
+def _takes_widest_tile(gemm: ImplicitGemm) -> bool:
+    """Its totals do not fit the registers, which on an H200 only a plain matrix makes up for."""
+    has_room = gemm.accumulators == 1 or (gemm.layer.taps == 1 and not gemm.splits_weights)
+    return has_room and not gemm.all_columns % 256
 
 
 def _choose(layer: Layer, gpu: Gpu) -> ImplicitGemm:
     """The largest tile that leaves few multiprocessors idle."""
     gemm = _gathered(layer, gpu)
     tiles = [(128, 128), (64, 128), (64, 64)]
-    if gemm.tiles >= 6 * gpu.units and gemm.length >= 2048 and not gemm.all_columns % 256:
+    if gemm.tiles >= 6 * gpu.units and gemm.length >= 2048 and _takes_widest_tile(gemm):
         tiles.insert(0, (128, 256))  # long sums, and enough of them to even out the waves
     if gemm.all_columns <= 64:
         tiles = [(256, 64)] * (layer.taps > 1) + [(128, 64), (64, 64)]
@@ -154,19 +162,26 @@ def _speed(p: Problem, gemm: ImplicitGemm, gpu: Gpu) -> float:
     useful = max(p.flops, 1) / (2 * area * length * max(gemm.tiles, gpu.units))
     size = itemsize(p.src.dtype)
     peak = (22 if gemm.box else 6 if p.ic * size % _COPY_ALIGNMENT else 10) / size
-    return peak * useful * min(1, math.sqrt(area) / 128)
+    return peak / gemm.parts_at_once * useful * min(1, math.sqrt(area) / 128)
 
 
 def init_conf(p: Problem, gpu: Gpu) -> GpuConf | Refusal:
     if reasons := tuple(_refusals(p, gpu)):
         return reasons
-    gemm = _choose(Layer.of(p, src_layout=Layout.CHANNELS_LAST).flattened(), gpu)
+    layer = Layer.of(p, src_layout=Layout.CHANNELS_LAST).flattened()
+    if layer.src_dtype == "f32":  # it holds any weights
+        layer = attrs.evolve(layer, weights_dtype="f32")
+    gemm = _choose(layer, gpu)
     stacked = math.prod(gemm.stacks)
     summary = (
         f"{gemm.rows}x{gemm.columns}x{gemm.depth} tiles, {gemm.warps} warps, {gemm.stages} stages, "
         + ("TMA" if gemm.box else "gathered")
         + f", {stacked} phases stacked" * (stacked > 1)
     )
+    if gemm.splits_weights:
+        summary += f", weights in {p.src.dtype} parts"
+    if gemm.subtotals > 1:
+        summary += f", subtotals of {gemm.subtotal_steps * gemm.depth:,} terms"
     fpmath = "tf32" if p.src.dtype == "f32" else "strict"
     return GpuConf(
         summary=summary,

@@ -6,8 +6,17 @@ import math
 import attrs
 
 from primdispatch.core.counting import ceil_div, round_up
+from primdispatch.core.types import WINDOW_TOLERANCE
 from primdispatch.gpu.layer import Axis, Layer
 from primdispatch.gpu.rearrange import Blocks, Part
+from primdispatch.gpu.split import Split, split_error
+from primdispatch.host.gpu import Gpu
+
+HOPPER = 90
+# Tensor cores truncate as they add, so each term can cost this share of the sum. Hopper cuts 16
+# products to 25 bits below the sum's first, and then their sum to 23. Ampere cuts 8 to 24 bits.
+_HOPPER_LOSS, _AMPERE_LOSS = 2**-25 + 2**-23 / 16, 2**-24 + 2**-23 / 8
+_SUBTOTALS_LOSS = 4e-6  # set aside for adding them up
 
 
 def stacked_phases(axis: Axis) -> int:
@@ -29,6 +38,7 @@ def product_axis(axis: Axis) -> Axis:
 @attrs.frozen(kw_only=True)
 class ImplicitGemm:
     layer: Layer
+    gpu: Gpu
     rows: int  # of a tile
     columns: int
     depth: int  # of the reduction, in one step
@@ -68,13 +78,55 @@ class ImplicitGemm:
         return round_up(self.tap_length * math.prod(axis.taps for axis in self.axes), self.depth)
 
     @property
-    def packing(self) -> Blocks:
+    def splits_weights(self) -> bool:
+        return self.layer.weights_dtype != self.layer.src_dtype
+
+    @property
+    def parts_at_once(self) -> int:
+        """Of the weights, that each step loads and multiplies."""
+        return 2 if self.splits_weights else 1
+
+    @property
+    def steps(self) -> int:
+        """Of the longest sum. A deconvolution's phase may meet only some of the taps."""
+        if self.merges_taps:
+            return self.length // self.depth
+        return self.tap_length // self.depth * math.prod(axis.most_taps for axis in self.axes)
+
+    @property
+    def longest_run(self) -> int:
+        """The terms that tensor cores can add within the promised error, whatever their values."""
+        if self.layer.src_dtype == "f32":  # `fpmath` has waived the promise
+            return self.length
+        allowed = WINDOW_TOLERANCE["f32"] - _SUBTOTALS_LOSS
+        if self.splits_weights:
+            allowed -= split_error(self.layer.src_dtype)
+        return int(allowed / (_HOPPER_LOSS if self.gpu.capability == HOPPER else _AMPERE_LOSS))
+
+    @property
+    def subtotals(self) -> int:
+        """The pieces that each sum is cut into. Equal ones are best, if a few more give those."""
+        fewest = ceil_div(self.steps, self.longest_run // self.depth)
+        return next((n for n in range(fewest, 2 * fewest + 1) if not self.steps % n), fewest)
+
+    @property
+    def subtotal_steps(self) -> int:
+        return ceil_div(self.steps, self.subtotals)
+
+    @property
+    def accumulators(self) -> int:
+        """For each output: those of a run, and a total if there can be several runs."""
+        return self.parts_at_once + 1 if self.splits_weights or self.subtotals > 1 else 1
+
+    @property
+    def packing(self) -> Blocks | Split:
         stacks = dict(zip("dhw", self.stacks, strict=True))
         columns = [*(Part(a, 1, n) for a, n in stacks.items()), Part("o", aligned=self.depth)]
         *outer, inner = (Part(a, n) for a, n in stacks.items())
         inner = inner._replace(aligned=1 if self.merges_taps else self.depth)
         parts: list[Part | str] = ["g", *columns, *outer, inner, "i"]
-        return Blocks.of(self.layer.weights_shape, self.layer.weights_dtype, parts)
+        blocks = Blocks.of(self.layer.weights_shape, self.layer.src_dtype, parts)
+        return Split(blocks) if self.splits_weights else blocks
 
     @property
     def extent(self) -> tuple[int, ...]:
@@ -96,3 +148,7 @@ class ImplicitGemm:
     @property
     def tiles(self) -> int:
         return math.prod(self.counts.values())
+
+    @property
+    def programs(self) -> int:
+        return min(self.resident or self.tiles, self.tiles)

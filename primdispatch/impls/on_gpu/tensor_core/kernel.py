@@ -10,14 +10,17 @@ from typing import NamedTuple
 
 import attrs
 
+from primdispatch.core.types import integer_range
+from primdispatch.desc.dtypes import FLOATS, NUMPY_DTYPES
 from primdispatch.gpu.dialects import TRITON
 from primdispatch.gpu.epilogue import inputs, write_steps
 from primdispatch.gpu.indices import ALWAYS, Flag, Index, dot, every
 from primdispatch.gpu.program import Parameter, Program, TensorMap
+from primdispatch.gpu.split import PARTS, Split
 from primdispatch.gpu.writer import Writer
 from primdispatch.impls.on_gpu.tensor_core.gemm import ImplicitGemm
+from primdispatch.impls.on_gpu.tensor_core.runs import Run, write_runs
 
-_TYPES = {"f32": "tl.float32", "f16": "tl.float16", "bf16": "tl.bfloat16"}
 _HEADER = """\
 import triton
 import triton.language as tl
@@ -42,21 +45,26 @@ class TritonKernel:
         if gemm.starts_early:
             k.line("tl.extra.cuda.gdc_wait()")
             k.line("tl.extra.cuda.gdc_launch_dependents()")
-        programs = min(gemm.resident or gemm.tiles, gemm.tiles)
-        first = k.counter("program", "tl.program_id(0)", programs)
-        with k.loop("tile", gemm.tiles, first, programs, options=", flatten=True") as tile:
-            k.write_tile(tile)
+        write_runs(k, gemm, k.has_low_parts(), k.write_products, k.write_epilogue)
         head = f"def tensor_core({', '.join(k.parameters)}):"
         return Program(
             name="tensor_core",
             dialect=TRITON,
             source=_HEADER + "\n".join([head, *k.lines, ""]),
             parameters=tuple(k.parameters.values()),
-            groups=programs,
+            groups=gemm.programs,
             lanes=32 * gemm.warps,
             stages=gemm.stages,
             starts_early=gemm.starts_early,
         )
+
+
+def _converted(value: str, dtype: str) -> str:
+    """An f32 value as the result's type. Integers saturate, round to even and take NaN as 0."""
+    if dtype not in FLOATS:
+        low, high = integer_range(dtype)
+        value = f"tl.minimum(tl.maximum(libdevice.float2int_rn({value}), {low}), {high})"
+    return f"{value}.to(tl.{NUMPY_DTYPES[dtype].name})"
 
 
 class _Tile(NamedTuple):
@@ -75,16 +83,24 @@ class _TritonWriter(Writer):
         self._gemm, self._layer = gemm, gemm.layer
         self.parameters: dict[str, Parameter] = {}
 
-    def write_tile(self, number: Index) -> None:
-        gemm, tile = self._gemm, self._locate(number, 0)
+    def has_low_parts(self) -> Index:
+        """1 if any weight has one, else 0."""
+        if not isinstance(packing := self._gemm.packing, Split):
+            return self.constant(0)
+        mark = f"tl.load({self._parameter('weights', 'f32')} + {packing.mark_at}).to(tl.int32)"
+        return self.counter("has_low_parts", mark, 2)
+
+    def write_products(self, run: Run) -> None:
+        gemm, tile = self._gemm, self._locate(run.tile, 0)
         walks = [axis.taps_of(self, p) for axis, p in zip(gemm.axes, tile.phases, strict=True)]
         chunks = gemm.tap_length // gemm.depth
-        steps = self.constant(gemm.length // gemm.depth)
+        steps = self.constant(gemm.steps)
         if not gemm.merges_taps:
             steps = self.let("steps", walks[0].number * walks[1].number * walks[2].number * chunks)
-        shape = (gemm.columns, gemm.rows) if gemm.swapped else (gemm.rows, gemm.columns)
-        self.line(f"sums = tl.zeros({shape}, tl.float32)")
+        first = self.let("first_step", run.subtotal * gemm.subtotal_steps)
+        steps = self.let("steps", (steps - first).at_least(0).at_most(gemm.subtotal_steps))
         with self.loop("step", steps) as step:
+            step = self.let("step", (first + step).within(0, gemm.steps - 1))
             sizes = {
                 f"tap_{a}": w.number.at_least(1) for a, w in zip("xyz", walks[::-1], strict=True)
             }
@@ -106,12 +122,14 @@ class _TritonWriter(Writer):
                 w.first_cell + t * w.cell_step for w, t in zip(walks, taps[::-1], strict=True)
             ]
             if gemm.box:
-                a, b = self._copy_in(tile, offsets, channel, along)
+                a = self._copy_source(tile, offsets, channel)
             else:
-                a, b = self._gather(tile, offsets, channel, exists, along)
-            a, b = (b, a) if gemm.swapped else (a, b)
-            self.line(f'sums = tl.dot({a}, {b}.T, sums, input_precision="tf32")')
-        self._write_epilogue(self._locate(number, 1) if gemm.swapped else tile)
+                a = self._gather_source(tile, offsets, channel, exists)
+            for sums, part in run.parts.items():
+                matrix = part * self._layer.weights_shape[0] + tile.matrix
+                b = self._weights(matrix * gemm.all_columns, tile.column, along)
+                left, right = (b, a) if gemm.swapped else (a, b)
+                self.line(f'{sums} = tl.dot({left}, {right}.T, {sums}, input_precision="tf32")')
 
     def _range(self, hint: str, count: int, axis: int) -> Index:
         return self.counter(
@@ -146,8 +164,8 @@ class _TritonWriter(Writer):
         )
 
     def _parameter(self, name: str, dtype: str, tensor_map: TensorMap | None = None) -> str:
-        """The destination may come twice: as a pointer, and as `dst_map`."""
-        spelt = f"{name}_map" if tensor_map else name
+        """An array may come twice: as a tensor map and a pointer, or as two types."""
+        spelt = f"{name}_map" if tensor_map else f"{name}_{dtype}"
         self.parameters[spelt] = Parameter(name, dtype, tensor_map)
         return spelt
 
@@ -178,24 +196,16 @@ class _TritonWriter(Writer):
         listed = ", ".join(str(self.let("at", at[a])) for a in kept)
         return self._parameter(name, dtype, tensor_map), f"[{listed}]"
 
-    def _copy_in(
-        self, tile: _Tile, offsets: Sequence[Index], channel: Index, along: Index
-    ) -> tuple[str, str]:
+    def _copy_source(self, tile: _Tile, offsets: Sequence[Index], channel: Index) -> str:
         gemm, layer = self._gemm, self._layer
         cells = zip(tile.corner[1:], gemm.axes, offsets, strict=True)
         corner = [tile.corner[0], *(first * axis.advance + offset for first, axis, offset in cells)]
         src, at = self._boxed("src", corner, tile.group * layer.ic + channel, gemm.depth)
-        a = self.declare("", "a", f"{src}.load({at}).reshape({gemm.rows}, {gemm.depth})")
-        shape = (gemm.length, layer.weights_shape[0] * gemm.all_columns)
-        box, is_f32 = (gemm.depth, gemm.columns), layer.weights_dtype == "f32"
-        tensor_map = TensorMap(shape, (1, gemm.length), box, (1, 1), is_f32)
-        weights = self._parameter("weights", layer.weights_dtype, tensor_map)
-        first = self.let("at", tile.matrix * gemm.all_columns + tile.column)
-        return a, self.declare("", "b", f"{weights}.load([{first}, {self.let('at', along)}])")
+        return self.declare("", "a", f"{src}.load({at}).reshape({gemm.rows}, {gemm.depth})")
 
-    def _gather(
-        self, tile: _Tile, offsets: Sequence[Index], channel: Index, exists: Flag, along: Index
-    ) -> tuple[str, str]:
+    def _gather_source(
+        self, tile: _Tile, offsets: Sequence[Index], channel: Index, exists: Flag
+    ) -> str:
         gemm, layer = self._gemm, self._layer
         at = tile.rows[0] * layer.src_strides[0] + tile.group * layer.ic
         within, inside = channel, tile.exists & exists
@@ -209,16 +219,26 @@ class _TritonWriter(Writer):
             else:
                 at += cell * stride
         a = self._load("src", layer.src_dtype, at + within, inside, (gemm.rows, gemm.depth))
-        column = self.let("column", tile.column + self._range("lane", gemm.columns, axis=0))
-        at = (tile.matrix * gemm.all_columns + column) * gemm.length + along
-        at += self._range("lane", gemm.depth, axis=1)
-        shape = (gemm.columns, gemm.depth)
-        b = self._load("weights", layer.weights_dtype, at, column < gemm.all_columns, shape)
-        form = _TO_TF32 if layer.src_dtype == "f32" else "{}"
-        return self.declare("", "a", form.format(a)), self.declare("", "b", form.format(b))
+        return self.declare("", "a", _TO_TF32.format(a) if layer.src_dtype == "f32" else a)
 
-    def _write_epilogue(self, tile: _Tile) -> None:
+    def _weights(self, before: Index, first: Index, along: Index) -> str:
+        """A step's weights, of a matrix that has `before` columns of other matrices before it."""
+        gemm, dtype = self._gemm, self._layer.src_dtype
+        if gemm.box:
+            matrices = self._layer.weights_shape[0] * (PARTS if gemm.splits_weights else 1)
+            shape, box = (gemm.length, matrices * gemm.all_columns), (gemm.depth, gemm.columns)
+            tensor_map = TensorMap(shape, (1, gemm.length), box, (1, 1), dtype == "f32")
+            corner = f"[{self.let('at', before + first)}, {self.let('at', along)}]"
+            weights = self._parameter("weights", dtype, tensor_map)
+            return self.declare("", "b", f"{weights}.load({corner})")
+        column = self.let("column", first + self._range("lane", gemm.columns, axis=0))
+        at = (before + column) * gemm.length + along + self._range("lane", gemm.depth, axis=1)
+        b = self._load("weights", dtype, at, column < gemm.all_columns, (gemm.columns, gemm.depth))
+        return self.declare("", "b", _TO_TF32.format(b) if dtype == "f32" else b)
+
+    def write_epilogue(self, number: Index, x: str) -> None:
         gemm, layer = self._gemm, self._layer
+        tile = self._locate(number, row_axis=1 if gemm.swapped else 0)
         column = self.let(
             "column", tile.column + self._range("lane", gemm.columns, 1 - gemm.swapped)
         )
@@ -249,12 +269,17 @@ class _TritonWriter(Writer):
             where = (channel, has_column, line) if source == "channel" else (at, inside, shape)
             return self.declare("", "y", f"{self._load(name, dtype, *where)}.to(tl.float32)")
 
-        x = self.declare("", "t", f"sums + {read('bias', 'channel')}") if layer.has_bias else "sums"
+        if isinstance(packing := gemm.packing, Split):
+            scale_at = tile.matrix * layer.oc + own + packing.scales_at
+            scale = self._load("weights", "f32", scale_at, has_column, line)
+            x = self.declare("", "t", f"{x} * {scale}")
+        if layer.has_bias:
+            x = self.declare("", "t", f"{x} + {read('bias', 'channel')}")
         values = {
             name: read(name, step.source, step.dtype or "f32")
             for name, step in inputs(layer).items()
         }
-        result = f"{write_steps(self, layer, x, values)}.to({_TYPES[layer.dst_dtype]})"
+        result = _converted(write_steps(self, layer, x, values), layer.dst_dtype)
         if gemm.copies_out:
             dst, corner = self._boxed(
                 "dst", tile.corner, tile.group * layer.oc + tile.column, gemm.columns
