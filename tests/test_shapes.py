@@ -29,6 +29,8 @@ PROBLEMS = [
 SAMPLES = 48
 # One problem has 0.9 GB of weights and one output channel, which a whole vector would multiply.
 MAX_PACKED_BYTES = 2 << 30
+# Another has seven million taps, for which an entry that loops over them in Python needs minutes.
+MAX_SECONDS = 30
 _NOISE = np.random.default_rng(0).standard_normal(1_000_003, np.float32)
 
 
@@ -88,6 +90,9 @@ def test_every_accepting_entry_agrees_with_the_oracle(kind, text):
     ran = []
     for verdict in pdx.explain(desc).verdicts:
         if any(r.kind == "unsupported" for r in verdict.reasons):
+            continue
+        if verdict.seconds > MAX_SECONDS and verdict.impl != "reference:numpy":
+            assert not verdict.accepted, f"{verdict.impl} would take minutes unasked"
             continue
         attr = pdx.Attr(impl=verdict.impl, threads=threads_for(verdict.impl))
         primitive = build(desc, attr)
