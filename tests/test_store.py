@@ -78,4 +78,8 @@ def test_readers_see_only_whole_records(store):
         return store.get("key")
 
     with ThreadPoolExecutor(4) as pool:
-        assert set(pool.map(write_and_read, contents)) <= set(contents)
+        seen = set(pool.map(write_and_read, contents))
+    if os.name == "nt":  # which opens no file while it is being replaced
+        seen.discard(None)
+    assert seen
+    assert seen <= set(contents)

@@ -1,6 +1,7 @@
 """How much more memory this process may take. Linux grants more, and kills it on first use."""
 
 import contextlib
+import ctypes
 import os
 import sys
 from collections.abc import Iterator
@@ -10,6 +11,7 @@ from primdispatch.dispatch.units import size
 from primdispatch.host import cgroups
 
 _STATUS = Path("/proc/self/status")
+_AVAILABLE_PHYSICAL = 2
 
 
 def require(nbytes: int, purpose: str) -> None:
@@ -20,7 +22,11 @@ def require(nbytes: int, purpose: str) -> None:
 
 def _limits() -> Iterator[float]:
     yield cgroups.free_bytes()
-    if sys.platform != "win32":  # Windows grants only what it has
+    if sys.platform == "win32":
+        status = (ctypes.c_uint64 * 8)(64)  # MEMORYSTATUSEX, which starts with its size
+        ctypes.windll.kernel32.GlobalMemoryStatusEx(status)
+        yield status[_AVAILABLE_PHYSICAL]
+    else:
         import resource
 
         if available := cgroups.number(Path("/proc/meminfo"), "MemAvailable:"):
