@@ -11,8 +11,8 @@ from tox.plugin import impl
 
 @impl
 def tox_add_option(parser: ToxParser) -> None:
-    # The environments of one run share a new kernel cache, so that each kernel compiles once
-    # and none is left from older code.
-    cache = tempfile.mkdtemp(prefix="primdispatch-kernels-")
-    atexit.register(shutil.rmtree, cache, ignore_errors=True)
-    os.environ["PRIMDISPATCH_CACHE_DIR"] = cache
+    # The environments of one run share a kernel cache, so that each kernel compiles once.
+    if not os.environ.get("PRIMDISPATCH_CACHE_DIR"):
+        cache = tempfile.mkdtemp(prefix="primdispatch-kernels-")
+        atexit.register(shutil.rmtree, cache, ignore_errors=True)
+        os.environ["PRIMDISPATCH_CACHE_DIR"] = cache

@@ -2,6 +2,7 @@
 
 import itertools
 import os
+import sysconfig
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -63,3 +64,15 @@ def test_helpers_take_each_item_once():
     taken = [[] for _ in range(4)]
     team.share(lambda thread, item: taken[thread].append(item), 200_000, 4)
     assert sorted(itertools.chain(*taken)) == list(range(200_000))
+
+
+@pytest.mark.skipif(not sysconfig.get_config_var("Py_GIL_DISABLED"), reason="this Python has a GIL")
+def test_nothing_that_we_load_turns_the_gil_back_on():
+    printed = run_python("""
+        import sys, numpy as np, primdispatch as pdx
+        x, w = np.ones((1, 32, 30, 30), "float32"), np.ones((32, 32, 3, 3), "float32")
+        pdx.conv(x, w, dst_dtype="bf16")
+        pdx.conv(x, w, impl="fft")
+        print(sys._is_gil_enabled())
+    """)
+    assert printed.split() == ["False"]
