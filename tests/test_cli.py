@@ -342,8 +342,9 @@ def test_a_plot_that_fails_while_it_is_written_leaves_the_old_file(tmp_path):
     pytest.importorskip("matplotlib")
     (path := tmp_path / "times.svg").write_text("old")
     printed = run_python(f"""
-        import resource, matplotlib.figure
+        import resource, sys, matplotlib.figure
         from primdispatch.cli.main import main
+        sys.dont_write_bytecode = True  # Python would keep the cut files
         resource.setrlimit(resource.RLIMIT_FSIZE, (1000, 1000))
         print(main(["check", "{LAYER}", "--impl=reference", "--max-isa=numpy", "--plot={path}"]))
     """)

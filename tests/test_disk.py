@@ -107,12 +107,13 @@ def test_a_tilde_in_the_folders_name_is_the_home(tmp_path, monkeypatch):
 def test_processes_write_clear_and_run_out_of_room_at_once(tmp_path, monkeypatch):
     monkeypatch.setenv("PRIMDISPATCH_CACHE_DIR", str(tmp_path))
     printed = run_python("""
-        import os, resource, numpy as np, primdispatch as pdx
+        import os, resource, sys, numpy as np, primdispatch as pdx
         from primdispatch.host.store import KERNELS
         pdx.matmul(np.ones(2), np.ones(2))
         for role in ("writes", "writes", "clears", "has no room"):
             if not os.fork():
                 if role == "has no room":
+                    sys.dont_write_bytecode = True  # Python would keep the cut files
                     resource.setrlimit(resource.RLIMIT_FSIZE, (100, 100))
                 for k in (16, 24, 32):
                     a, b = np.ones((1, k), "float32"), np.ones((k, 16), "float32")

@@ -122,8 +122,9 @@ def test_integers_are_summed_exactly_and_rounded_once(function, dtype, largest, 
         else:
             got = getattr(pdx, function)(x, w, b, dst_dtype=result)
         kind = np.dtype(result or ("float32" if x.itemsize <= 2 else "float64"))
-        limits = (np.iinfo(kind).min, np.iinfo(kind).max) if kind.kind != "f" else (None, None)
-        np.testing.assert_array_equal(got, np.clip(exact, *limits).astype(kind), strict=True)
+        limits = np.iinfo("int64" if kind.kind == "f" else kind)
+        expected = np.clip(exact, limits.min, limits.max).astype(kind)
+        np.testing.assert_array_equal(got, expected, strict=True)
 
 
 def test_sums_beyond_64_bits_saturate_or_round():
