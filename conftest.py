@@ -11,13 +11,14 @@ _NEEDS = {
     "torch": ["primdispatch/torch", "docs/pytorch.md"],
     "onnx": ["primdispatch/onnx", "primdispatch/cli/model.py", "docs/onnx.md"],
     "dask": ["primdispatch/dask.py", "docs/dask.md"],
-    "pyopencl": ["primdispatch/gpu/opencl.py", "docs/gpu.md"],
-    "cupy": ["primdispatch/gpu/cuda.py"],
+    "pyopencl": ["primdispatch/backends/gpu/opencl.py", "docs/gpu.md"],
+    "cupy": ["primdispatch/backends/gpu/cuda.py"],
     "triton": [
-        "primdispatch/gpu/triton_compiler.py",
+        "primdispatch/backends/gpu/triton_compiler.py",
         "primdispatch/impls/on_gpu/tensor_core/kernel.py",
     ],
-    "llvmlite": ["primdispatch/jit/llvm.py", "tests/vnni.py"],
+    "atheris": ["tests/support/fuzz.py"],
+    "llvmlite": ["primdispatch/backends/cpu/jit/llvm.py", "tests/support/vnni.py"],
 }
 collect_ignore = [
     path for name, paths in _NEEDS.items() if not importlib.util.find_spec(name) for path in paths

@@ -6,8 +6,8 @@ import ml_dtypes
 import numpy as np
 
 import primdispatch as pdx
-from primdispatch.dispatch.timing import Contender, Effort, race
 from primdispatch.host.cpu import cpu_name
+from primdispatch.tuning.timing import Contender, Effort, race
 
 TYPES = {"f32": np.float32, "f16": np.float16, "bf16": ml_dtypes.bfloat16}
 EFFORT = Effort(rounds=40, turn_seconds=0.03, patience_seconds=1)

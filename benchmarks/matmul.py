@@ -6,8 +6,8 @@ import sys
 import numpy as np
 
 import primdispatch as pdx
-from primdispatch.dispatch.timing import Contender, Effort, race
 from primdispatch.host.cpu import cpu_name
+from primdispatch.tuning.timing import Contender, Effort, race
 
 SIZES = ("1024x1024x1024", "1x4096x4096")
 TYPES = {"f32": ("float32", "float32"), "f16": ("float16", "float16"), "int8": ("uint8", "int8")}

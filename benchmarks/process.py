@@ -22,7 +22,7 @@ from typing import Any
 import numpy as np
 
 import primdispatch as pdx
-from primdispatch.arrays import buffers
+from primdispatch.backends.numpy import buffers
 from primdispatch.host.cpu import core_budget, cpu_name
 from primdispatch.host.store import KERNELS
 

@@ -3,17 +3,26 @@
 # The names load on first use, so that the command can take charge of Ctrl-C before NumPy loads.
 TYPE_CHECKING = False  # even importing `typing` would leave a gap
 _HOMES = (
-    "api.functions api.gradients api.memory api.plan api.planning api.primitives core.reason "
-    "desc.attr desc.conv desc.matmul desc.memory desc.post_ops dispatch.report dispatch.verdict "
+    "api.functions api.memory api.plan api.primitives core.reason "
+    "desc.attr desc.conv desc.matmul desc.memory desc.post_ops dispatch.report "
     "errors version"
 )
 
 if TYPE_CHECKING:
-    from primdispatch.api.functions import conv, conv_transpose, matmul
-    from primdispatch.api.gradients import conv_backward_data, conv_backward_weights
+    from primdispatch.api.functions import (
+        avg_pool,
+        conv,
+        conv_backward_data,
+        conv_backward_weights,
+        conv_transpose,
+        matmul,
+        max_pool,
+        plan_conv,
+        plan_conv_transpose,
+        plan_matmul,
+    )
     from primdispatch.api.memory import Memory, reorder
     from primdispatch.api.plan import Plan
-    from primdispatch.api.planning import plan_conv, plan_conv_transpose, plan_matmul
     from primdispatch.api.primitives import Convolution, Deconvolution, Matmul, explain
     from primdispatch.core.reason import Reason
     from primdispatch.desc.attr import Attr
@@ -21,8 +30,7 @@ if TYPE_CHECKING:
     from primdispatch.desc.matmul import MatmulDesc
     from primdispatch.desc.memory import MemoryDesc
     from primdispatch.desc.post_ops import Binary, Eltwise, Sum
-    from primdispatch.dispatch.report import Report
-    from primdispatch.dispatch.verdict import Verdict
+    from primdispatch.dispatch.report import Report, Verdict
     from primdispatch.errors import InvalidArguments, PerformanceWarning, Unimplemented
     from primdispatch.version import __version__
 else:
@@ -63,12 +71,14 @@ __all__ = [
     "Unimplemented",
     "Verdict",
     "__version__",
+    "avg_pool",
     "conv",
     "conv_backward_data",
     "conv_backward_weights",
     "conv_transpose",
     "explain",
     "matmul",
+    "max_pool",
     "plan_conv",
     "plan_conv_transpose",
     "plan_matmul",

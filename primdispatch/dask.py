@@ -10,10 +10,9 @@ from typing import Any, NamedTuple
 import attrs
 import numpy as np
 
-from primdispatch.api import functions
-from primdispatch.api.inputs import as_array
-from primdispatch.api.operands import binaries, fitted, operand_arrays
-from primdispatch.api.planning import plan_conv
+from primdispatch.api import binder, functions
+from primdispatch.api.arrays import as_array
+from primdispatch.api.functions import plan_conv
 from primdispatch.core.counting import ceil_div
 from primdispatch.desc.conv import ConvDesc
 from primdispatch.desc.dtypes import Array
@@ -118,8 +117,14 @@ def conv(
     windows = dict(
         zip(space, map(_Window, spans, desc.strides, desc.padding_l, modes), strict=True)
     )
-    ops = binaries(post_ops)
-    others = fitted(operand_arrays(operands, ops, _lazy), ops, shape[is_unbatched:])
+    ops = [op for op in post_ops if isinstance(op, Binary)]
+    others = []
+    for index, operand in enumerate(binder.listed(operands, len(ops))):
+        other = _lazy(f"operands[{index}]", operand)
+        binder.check_operand(
+            f"operand{index}", other, ops[index], shape[1:] if is_unbatched else shape
+        )
+        others.append(other[(None,) * (len(shape) - other.ndim)])
     if not shape[0]:
         return da.empty(shape, dtype=plan.out_dtype, chunks=-1)
 
@@ -129,7 +134,6 @@ def conv(
         else list(_blocks(chunks, shape[axis], windows.get(axis, _Window())))
         for axis, chunks in enumerate(batched.chunks)
     ]
-    others = [other[None] if is_unbatched else other for other in others]
     layer = functools.partial(functions.conv, weights=weights, bias=bias, **copy.deepcopy(options))
     result = _assemble(batched, layer, others, axes, space, plan.out_dtype)
     return result[0] if is_unbatched else result

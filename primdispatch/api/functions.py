@@ -1,10 +1,19 @@
-"""The one-call functions. They pack the weights on each call."""
+"""The array functions. Each hands its arguments, as they are, to the one binder."""
+
+from __future__ import annotations
 
 from typing import Any
 
-from primdispatch.api.describe import Options
-from primdispatch.api.once import run_once
-from primdispatch.api.operands import NO_OPERANDS
+from primdispatch.api.binder import NO_OPERANDS, run_once
+from primdispatch.api.plan import Plan, plan_for
+from primdispatch.ops.convolution.arguments import (
+    BACKWARD_DATA,
+    BACKWARD_WEIGHTS,
+    CONV,
+    CONV_TRANSPOSE,
+)
+from primdispatch.ops.matmul.arguments import MATMUL
+from primdispatch.ops.pooling.arguments import AVG_POOL, MAX_POOL
 
 
 def conv(
@@ -33,18 +42,7 @@ def conv(
     >>> conv(np.array([[1, 2, 3, 4]], "float32"), [[[1, 10]]], [-30], post_ops=["relu"]).tolist()
     [[0.0, 2.0, 13.0]]
     """
-    keywords = {
-        "stride": stride,
-        "padding": padding,
-        "padding_mode": padding_mode,
-        "dilation": dilation,
-        "groups": groups,
-        "layout": layout,
-        "weights_layout": weights_layout,
-        "algorithm": algorithm,
-    }
-    options = Options("conv", keywords, attr)
-    return run_once(("src", "weights"), src, weights, bias, options, operands, out)
+    return run_once(CONV, locals())
 
 
 def conv_transpose(
@@ -72,18 +70,7 @@ def conv_transpose(
     >>> conv_transpose(np.array([[1, 2]], "float32"), [[[1, 10, 100]]], stride=2).tolist()
     [[1.0, 10.0, 102.0, 20.0, 200.0]]
     """
-    keywords = {
-        "stride": stride,
-        "padding": padding,
-        "output_padding": output_padding,
-        "dilation": dilation,
-        "groups": groups,
-        "layout": layout,
-        "weights_layout": weights_layout,
-        "algorithm": algorithm,
-    }
-    options = Options("conv_transpose", keywords, attr)
-    return run_once(("src", "weights"), src, weights, bias, options, operands, out)
+    return run_once(CONV_TRANSPOSE, locals())
 
 
 def matmul(
@@ -95,4 +82,150 @@ def matmul(
     >>> matmul(np.array([200, 100], "uint8"), np.array([[1, 127], [2, 127]], "int8")).tolist()
     [400, 38100]
     """
-    return run_once(("a", "b"), a, b, bias, Options("matmul", {}, attr), operands, out)
+    return run_once(MATMUL, locals())
+
+
+def plan_conv(
+    src: Any,
+    weights: Any,
+    bias: Any = None,
+    *,
+    stride: Any = 1,
+    padding: Any = 0,
+    padding_mode: str = "zeros",
+    dilation: Any = 1,
+    groups: int = 1,
+    layout: str | None = None,
+    weights_layout: str | None = None,
+    algorithm: str = "auto",
+    **attr: Any,
+) -> Plan:
+    """Choose, compile and pack once, for many calls. The arguments are those of `conv`.
+
+    >>> import numpy as np
+    >>> signal = np.array([[1, 2, 3, 4]], "float32")
+    >>> difference = plan_conv(signal, [[[-1, 1]]], padding="same")
+    >>> difference(signal * 2).tolist()
+    [[2.0, 2.0, 2.0, -8.0]]
+    """
+    return plan_for(CONV, locals())
+
+
+def plan_conv_transpose(
+    src: Any,
+    weights: Any,
+    bias: Any = None,
+    *,
+    stride: Any = 1,
+    padding: Any = 0,
+    output_padding: Any = 0,
+    dilation: Any = 1,
+    groups: int = 1,
+    layout: str | None = None,
+    weights_layout: str | None = None,
+    algorithm: str = "auto",
+    **attr: Any,
+) -> Plan:
+    """A plan for `conv_transpose`."""
+    return plan_for(CONV_TRANSPOSE, locals())
+
+
+def plan_matmul(a: Any, b: Any, bias: Any = None, **attr: Any) -> Plan:
+    """A plan for `matmul`, with `b` as its weights."""
+    return plan_for(MATMUL, locals())
+
+
+def max_pool(
+    src: Any,
+    kernel_size: Any = None,
+    *,
+    stride: Any = None,
+    padding: Any = 0,
+    dilation: Any = 1,
+    ceil_mode: bool = False,
+    output_size: Any = None,
+    layout: str | None = None,
+    operands: Any = NO_OPERANDS,
+    out: Any = None,
+    **attr: Any,
+) -> Any:
+    """The maximum of each window, with PyTorch's meanings. `stride` is the window's by default.
+
+    With `output_size` in place of `kernel_size`, the windows adapt to give that size.
+
+    >>> max_pool([[[1, 5, 2, 3, 4]]], 3, stride=2, padding=1).tolist()
+    [[[5, 5, 4]]]
+    """
+    return run_once(MAX_POOL, locals())
+
+
+def avg_pool(
+    src: Any,
+    kernel_size: Any = None,
+    *,
+    stride: Any = None,
+    padding: Any = 0,
+    dilation: Any = 1,
+    ceil_mode: bool = False,
+    count_include_pad: bool = True,
+    output_size: Any = None,
+    layout: str | None = None,
+    operands: Any = NO_OPERANDS,
+    out: Any = None,
+    **attr: Any,
+) -> Any:
+    """The average of each window, with the arguments of `max_pool`.
+
+    >>> avg_pool([[[1, 5, 2, 4]]], output_size=1).tolist()
+    [[[3.0]]]
+    """
+    return run_once(AVG_POOL, locals())
+
+
+def conv_backward_data(
+    diff_dst: Any,
+    weights: Any,
+    src_shape: Any,
+    *,
+    stride: Any = 1,
+    padding: Any = 0,
+    dilation: Any = 1,
+    groups: int = 1,
+    layout: str | None = None,
+    weights_layout: str | None = None,
+    algorithm: str = "auto",
+    operands: Any = NO_OPERANDS,
+    out: Any = None,
+    **attr: Any,
+) -> Any:
+    """The gradient with respect to `src`, given that with respect to the result.
+
+    >>> import numpy as np
+    >>> conv_backward_data(np.array([[1, 2]], "float32"), [[[1, 10]]], (1, 5), stride=2).tolist()
+    [[1.0, 10.0, 2.0, 20.0, 0.0]]
+    """
+    return run_once(BACKWARD_DATA, locals())
+
+
+def conv_backward_weights(
+    src: Any,
+    diff_dst: Any,
+    weights_shape: Any,
+    *,
+    stride: Any = 1,
+    padding: Any = 0,
+    dilation: Any = 1,
+    groups: int = 1,
+    layout: str | None = None,
+    weights_layout: str | None = None,
+    algorithm: str = "auto",
+    **attr: Any,
+) -> Any:
+    """The gradients with respect to the weights and the bias, summed over the batch.
+
+    >>> import numpy as np
+    >>> src, diff_dst = np.array([[1, 2, 3]], "float32"), np.array([[1, 10]], "float32")
+    >>> [each.tolist() for each in conv_backward_weights(src, diff_dst, (1, 1, 2))]
+    [[[[21.0, 32.0]]], [11.0]]
+    """
+    return run_once(BACKWARD_WEIGHTS, locals())

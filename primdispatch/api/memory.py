@@ -5,14 +5,15 @@ from typing import Any
 
 import numpy as np
 
-from primdispatch.api.inputs import as_array, expect
-from primdispatch.arrays.blocked import Blocked, converted, logical_view
-from primdispatch.arrays.buffers import aligned_empty
+from primdispatch.api.arrays import as_array, expect
+from primdispatch.backends.numpy.buffers import aligned_empty
+from primdispatch.core.types import converted
 from primdispatch.desc import checks
 from primdispatch.desc.dtypes import NUMPY_DTYPES, Array
 from primdispatch.desc.memory import MemoryDesc, format_of, packing_of, stored_dtype, stored_shape
 from primdispatch.errors import InvalidArguments
 from primdispatch.host.cpu import core_budget
+from primdispatch.runtime.stored import logical, write_logical
 
 
 class Memory:
@@ -58,20 +59,11 @@ def stored_view(name: str, desc: MemoryDesc, array: Array) -> Array:
     return array
 
 
-def logical(name: str, desc: MemoryDesc, stored: Array) -> Array:
-    """The values with shape `desc.dims`: a view, unless the tag is blocked."""
-    layout = format_of(desc)
-    if layout is None:
+def read_logical(name: str, memory: Memory) -> Array:
+    """The values in the shape of the descriptor's dims."""
+    if format_of(memory.desc) is None:
         raise InvalidArguments(f"{name} holds packed weights, which cannot be read back")
-    if layout.blocks:
-        return Blocked(stored, layout, desc.dims).read()
-    return logical_view(stored, layout)
-
-
-def write_logical(desc: MemoryDesc, stored: Array, values: Array) -> None:
-    layout = format_of(desc)
-    assert layout
-    Blocked(stored, layout, desc.dims).write((), values)
+    return logical(memory.desc, np.asarray(memory))
 
 
 def reorder(src: Memory, desc: MemoryDesc) -> Memory:
@@ -91,7 +83,7 @@ def reorder(src: Memory, desc: MemoryDesc) -> Memory:
         stored = _allocate(desc)
         stored[...] = np.asarray(src)
         return Memory(desc, stored)
-    values = converted(logical("src", src.desc, np.asarray(src)), NUMPY_DTYPES[desc.dtype])
+    values = converted(read_logical("src", src), NUMPY_DTYPES[desc.dtype])
     result = Memory(desc)
     if packing := packing_of(desc):
         packing.pack(values, np.asarray(result), core_budget())

@@ -1,37 +1,39 @@
 """The descriptor API: explain a descriptor, or build a primitive from it and execute that."""
 
-from collections.abc import Callable
+from __future__ import annotations
+
 from typing import Any, ClassVar
 
 import numpy as np
 
-from primdispatch.api.inputs import as_array, as_output
-from primdispatch.api.memory import Memory, logical, stored_view, write_logical
-from primdispatch.api.operands import binaries, fitted, operand_arrays
-from primdispatch.arrays.blocked import BlockedData, Data, data_view
-from primdispatch.arrays.direct import bias_gradient
-from primdispatch.arrays.folding import Folding
-from primdispatch.core.problem import Usage
+from primdispatch.api import binder
+from primdispatch.api.arrays import as_array, as_output
+from primdispatch.api.memory import Memory, read_logical, stored_view
+from primdispatch.core.epilogue import binaries, quantisation_of
+from primdispatch.core.view import Form
 from primdispatch.desc import checks
 from primdispatch.desc.attr import Attr
 from primdispatch.desc.conv import ConvDesc, DeconvDesc
-from primdispatch.desc.dtypes import Array
+from primdispatch.desc.dtypes import NUMPY_DTYPES, Array
 from primdispatch.desc.matmul import MatmulDesc
-from primdispatch.desc.memory import MemoryDesc, format_of, packed_desc, packing_of
-from primdispatch.desc.operation import Desc, is_reversed
-from primdispatch.dispatch import primitive, verbose
+from primdispatch.desc.memory import MemoryDesc, format_of, packed_desc, stored_shape
+from primdispatch.desc.operation import Desc, is_reversed, prop_kind_of
+from primdispatch.dispatch import verbose
+from primdispatch.dispatch.choice import choose, dispatch
 from primdispatch.dispatch.report import Report
 from primdispatch.errors import InvalidArguments
+from primdispatch.ops.descriptors import normalise
+from primdispatch.runtime.binding import Binding
 
 
-def _checked(desc: Desc, attr: Attr | None) -> tuple[Desc, Attr, Usage]:
-    attr = Attr() if attr is None else attr
+def _checked(desc: Desc, attr: Attr | None) -> Attr:
     if not isinstance(desc, Desc):
         raise InvalidArguments(
             f"desc must be a ConvDesc, DeconvDesc or MatmulDesc, got {checks.shown(desc)}"
         )
+    attr = Attr() if attr is None else attr
     checks.instance("attr", attr, Attr)
-    return desc, attr, Usage()
+    return attr
 
 
 def explain(desc: Desc, attr: Attr | None = None) -> Report:
@@ -43,7 +45,19 @@ def explain(desc: Desc, attr: Attr | None = None) -> Report:
     >>> explain(desc, Attr(heuristics="acl", threads=32, max_isa="numpy")).chosen
     'indirect_gemm:numpy'
     """
-    return primitive.explain(*_checked(desc, attr))
+    attr = _checked(desc, attr)
+    return dispatch(normalise(desc, attr), attr).report
+
+
+def _roles(desc: Desc) -> dict[str, str]:
+    """The role of each tensor that `execute` takes."""
+    prop_kind = prop_kind_of(desc)
+    if prop_kind == "backward_data":
+        return {"diff_dst": "src", "weights": "weights", "diff_src": "dst"}
+    if prop_kind == "backward_weights":
+        data = ("diff_dst", "src") if is_reversed(desc) else ("src", "diff_dst")
+        return {data[0]: "src", data[1]: "dst"} | {n: n for n in ("diff_weights", "diff_bias")}
+    return {name: name for name in ("src", "weights", "bias", "dst")}
 
 
 class _Primitive:
@@ -53,36 +67,52 @@ class _Primitive:
 
     def __init__(self, desc: Desc, attr: Attr | None = None) -> None:
         checks.instance("desc", desc, self._takes)
-        built = primitive.primitive_for(*_checked(desc, attr))
-        self._execution = execution = built.execution
-        self._binaries = binaries(built.report.attr.post_ops)
-        self.impl: str = built.impl
-        self.report: Report = built.report
-        self.scratch_bytes: int = execution.scratch_bytes
-        p = execution.problem
-        src, dst = (p.dst, p.src) if is_reversed(desc) else (p.src, p.dst)
-        self.src_desc, self.dst_desc = _resolved(desc.src, src.tag), _resolved(desc.dst, dst.tag)
-        self.bias_desc = desc.bias and _resolved(
-            desc.bias, "x" if len(desc.bias.dims) == 1 else "abx"
-        )
-        self.weights_desc = _resolved(desc.weights, "abx")
-        run: Callable[..., Any] = execution.run_unpacked
-        if p.reads_only:
-            run = execution.weights_gradient
-        elif not format_of(desc.weights):
-            self.weights_desc, run = packed_desc(desc.weights, execution.packing), execution.run
-        self._run = verbose.timed(run, built.report)
+        attr = _checked(desc, attr)
+        self._problem = p = normalise(desc, attr)
+        choice, stored = choose(p, attr), dict(p.descriptors)
+        self.impl: str = choice.primitive.impl
+        self.report: Report = choice.report
+        self.scratch_bytes: int = choice.primitive.scratch_bytes
+        self._binaries, self._values = binaries(attr), quantisation_of(attr)
+        self._roles = {name: role for name, role in _roles(desc).items() if role in stored}
+        self._descs = {name.removeprefix("diff_"): stored[r] for name, r in self._roles.items()}
+        self._descs.setdefault("bias", desc.bias)  # type: ignore[arg-type]
+
+        is_packed = "weights" in stored and not format_of(desc.weights)
+        if is_packed:
+            self._roles["weights"] = "packed"
+            del stored["weights"]
+        self._binding = Binding(choice.primitive, p.from_logical, stored)
+        if is_packed:
+            self._descs["weights"] = packed_desc(desc.weights, self._binding.packing)
+        self.src_desc, self.dst_desc = self._descs["src"], self._descs["dst"]
+        self.weights_desc, self.bias_desc = self._descs["weights"], self._descs["bias"]
+        self._run = verbose.timed(self._binding.run, self.report)
+        self._binding.keep(p.constants(self._values, None))
+        self._binding.load(self._usual_forms())  # to compile now
 
     def __repr__(self) -> str:
         return f"<{type(self).__name__} {self.report.problem} on {self.impl}>"
 
-    def _tensors(self, given: dict[str, Any], inputs: str, outputs: str) -> dict[str, Array]:
-        """The stored arrays of the tensors that this kind of propagation reads and writes."""
-        found = {}
-        for name, value in given.items():
-            desc = getattr(self, f"{name.removeprefix('diff_')}_desc")
-            is_output = name in outputs.split()
-            if desc is None or not (is_output or name in inputs.split()):
+    def _usual_forms(self) -> dict[str, Form]:
+        forms = {}
+        for name, role in self._roles.items():
+            desc = self._descs[name.removeprefix("diff_")]
+            dtype = self._binding.packing.dtype if role == "packed" else desc.dtype
+            forms[role] = Form.dense(stored_shape(desc), NUMPY_DTYPES[dtype])
+        for role, op in self._binaries.items():
+            dims = self._problem.descriptors["dst"].dims if op.shape is None else op.shape
+            forms[role] = Form.dense(dims, NUMPY_DTYPES[self._problem.roles[role].dtype])
+        return forms
+
+    def _execute(self, arguments: dict[str, Any]) -> Any:
+        """`arguments` are those of `execute`, as `locals()` gives them."""
+        p, inputs, results = self._problem, {}, {}
+        del arguments["self"]
+        operands = binder.listed(arguments.pop("operands"), len(self._binaries))
+        for name, value in arguments.items():
+            desc, role = self._descs.get(name.removeprefix("diff_")), self._roles.get(name)
+            if desc is None or role is None:
                 if value is not None:
                     cause = "the descriptor has none" if desc is None else "it is not used"
                     raise InvalidArguments(f"{name} is {checks.shown(value)}, but {cause}")
@@ -91,22 +121,19 @@ class _Primitive:
                     f"{name} is missing, but the descriptor has one: pass an array, or "
                     f"Memory(primitive.{name}_desc)"
                 )
+            elif role in p.results:
+                results[role] = _stored(name, desc, value, is_output=True)
             else:
-                found[name] = _stored(name, desc, value, is_output)
-        return found
-
-    def _weights(self, stored: Array) -> Array:
-        is_packed = packing_of(self.weights_desc)
-        return stored if is_packed else logical("weights", self.weights_desc, stored)
-
-    def _bias(self, tensors: dict[str, Array]) -> Array | None:
-        if self.bias_desc is None or "bias" not in tensors:
-            return None
-        return logical("bias", self.bias_desc, tensors["bias"])
-
-    def _operands(self, operands: Any, result: MemoryDesc) -> list[Array]:
-        arrays = operand_arrays(operands, self._binaries, _logical_operand)
-        return fitted(arrays, self._binaries, result.dims)
+                inputs[role] = _stored(name, desc, value, is_output=False)
+        for index, (role, op) in enumerate(self._binaries.items()):
+            inputs[role] = _logical_operand(f"operands[{index}]", operands[index])
+            binder.check_operand(role, inputs[role], op, p.descriptors["dst"].dims)
+        if "bias" in inputs and "dst_zero_point" in self._values:
+            inputs |= p.constants(
+                {"dst_zero_point": self._values["dst_zero_point"]}, inputs["bias"]
+            )
+        self._run(inputs, results)
+        return next(arguments[name] for name, role in self._roles.items() if role in p.results)
 
 
 class _WindowPrimitive(_Primitive):
@@ -133,43 +160,7 @@ class _WindowPrimitive(_Primitive):
         Each tensor is a `Memory`, or an array if its tag is plain. An operand broadcasts to the
         result in logical order: (n, c, *spatial).
         """
-        given = {"src": src, "weights": weights, "bias": bias, "dst": dst}
-        given |= {"diff_src": diff_src, "diff_dst": diff_dst}
-        given |= {"diff_weights": diff_weights, "diff_bias": diff_bias}
-        prop_kind = self._execution.problem.prop_kind
-        if prop_kind == "backward_weights":
-            self._operands(operands, self.dst_desc)
-            self._weights_gradient(self._tensors(given, "src diff_dst", "diff_weights diff_bias"))
-            return diff_weights
-        source, result, others = "src", "dst", "weights bias"
-        descs = (self.src_desc, self.dst_desc)
-        if prop_kind == "backward_data":
-            source, result, others, descs = "diff_dst", "diff_src", "weights", descs[::-1]
-        tensors = self._tensors(given, f"{source} {others}", result)
-        self._run(
-            _data(descs[0], tensors[source]),
-            self._weights(tensors["weights"]),
-            self._bias(tensors),
-            _data(descs[1], tensors[result]),
-            list(map(data_view, self._operands(operands, descs[1]))),
-        )
-        return given[result]
-
-    def _weights_gradient(self, tensors: dict[str, Array]) -> None:
-        src, diff_dst = (
-            _data(self.src_desc, tensors["src"]),
-            _data(self.dst_desc, tensors["diff_dst"]),
-        )
-        if is_reversed(self.report.desc):
-            gradient = self._run(diff_dst, src).swapaxes(1, 2)
-        else:
-            gradient = self._run(src, diff_dst)
-        if self.bias_desc:
-            sums = bias_gradient(diff_dst[(slice(None),) * 4], tensors["diff_bias"].dtype)
-            write_logical(self.bias_desc, tensors["diff_bias"], sums)
-        write_logical(
-            self.weights_desc, tensors["diff_weights"], gradient.reshape(self.weights_desc.dims)
-        )
+        return self._execute(dict(locals()))
 
 
 class Convolution(_WindowPrimitive):
@@ -197,27 +188,7 @@ class Matmul(_Primitive):
         self, src: Any, weights: Any, bias: Any = None, dst: Any = None, operands: Any = ()
     ) -> Any:
         """Fill `dst` and return it. Each tensor is a `Memory`, or an array if its tag is plain."""
-        given = {"src": src, "weights": weights, "bias": bias, "dst": dst}
-        tensors = self._tensors(given, "src weights bias", "dst")
-        folding, offsets = (
-            Folding.of(self.dst_desc.dims, self.weights_desc.dims),
-            self._bias(tensors),
-        )
-        result = logical("dst", self.dst_desc, tensors["dst"])
-        target = folding.dst(result)
-        self._run(
-            folding.src(logical("src", self.src_desc, tensors["src"])),
-            self._weights(tensors["weights"]),
-            None if offsets is None else folding.operand(offsets),
-            target,
-            list(map(folding.operand, self._operands(operands, self.dst_desc))),
-        )
-        folding.write_back(target, result)
-        return dst
-
-
-def _resolved(desc: MemoryDesc, tag: str) -> MemoryDesc:
-    return desc if format_of(desc) else MemoryDesc(desc.dims, desc.dtype, tag)
+        return self._execute(dict(locals()))
 
 
 def _stored(name: str, desc: MemoryDesc, value: Any, is_output: bool) -> Array:
@@ -239,14 +210,9 @@ def _stored(name: str, desc: MemoryDesc, value: Any, is_output: bool) -> Array:
     return stored_view(name, desc, as_array(name, value, detach=name != "src"))
 
 
-def _data(desc: MemoryDesc, stored: Array) -> Data:
-    layout = format_of(desc)
-    if layout and layout.blocks:
-        return BlockedData(stored, layout, desc.dims)
-    return data_view(logical("data", desc, stored))
-
-
 def _logical_operand(name: str, value: Any) -> Array:
-    if isinstance(value, Memory):
-        return logical(name, value.desc, np.asarray(value))
-    return as_array(name, value, detach=True)
+    return (
+        read_logical(name, value)
+        if isinstance(value, Memory)
+        else as_array(name, value, detach=True)
+    )

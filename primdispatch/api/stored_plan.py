@@ -3,17 +3,25 @@
 A record has only built-in values and NumPy arrays, so that no class of ours has to keep its form.
 """
 
+from __future__ import annotations
+
+from collections.abc import Mapping
 from typing import Any
 
 import attrs
 
-from primdispatch.api.describe import Form, Options
+from primdispatch.core.view import Form
+from primdispatch.desc.attr import Attr
 from primdispatch.desc.dtypes import Array
 from primdispatch.desc.post_ops import Binary, Eltwise, Sum
 from primdispatch.errors import InvalidArguments
+from primdispatch.ops.arguments import Function
+from primdispatch.ops.convolution.arguments import CONV, CONV_TRANSPOSE
+from primdispatch.ops.matmul.arguments import MATMUL
 
 FORMAT = 1
 
+_FUNCTIONS = {function.name: function for function in (CONV, CONV_TRANSPOSE, MATMUL)}
 _POST_OPS: dict[str, type[Eltwise | Sum | Binary]] = {
     "eltwise": Eltwise,
     "sum": Sum,
@@ -22,16 +30,22 @@ _POST_OPS: dict[str, type[Eltwise | Sum | Binary]] = {
 _KINDS = {kind: name for name, kind in _POST_OPS.items()}
 
 
-def write(source: Form, weights: Array, bias: Array | None, options: Options) -> dict[str, Any]:
-    post_ops = [(_KINDS[type(op)], attrs.asdict(op)) for op in options.attr["post_ops"]]
+def write(
+    function: Function,
+    source: Form,
+    arrays: Mapping[str, Array],
+    keywords: Mapping[str, Any],
+    attr: Attr,
+) -> dict[str, Any]:
+    post_ops = [(_KINDS[type(op)], attrs.asdict(op)) for op in attr.post_ops]
     return {
         "format": FORMAT,
-        "operation": options.operation,
+        "operation": function.name,
         "src": tuple(source),
-        "weights": weights,
-        "bias": bias,
-        "keywords": dict(options.keywords),
-        "attr": {**options.attr, "post_ops": post_ops},
+        "weights": arrays["weights"],
+        "bias": arrays.get("bias"),
+        "keywords": dict(keywords),
+        "attr": attrs.asdict(attr, recurse=False) | {"post_ops": post_ops},
     }
 
 
@@ -43,10 +57,10 @@ def check_format(what: str, stored: int, latest: int) -> None:
         )
 
 
-def read(record: dict[str, Any]) -> tuple[Form, Array, Array | None, Options]:
+def read(record: dict[str, Any]) -> tuple[Function, Form, dict[str, Array], dict[str, Any], Attr]:
+    """The arguments of `write`."""
     check_format("plan", record["format"], FORMAT)
     post_ops = [_POST_OPS[kind](**fields) for kind, fields in record["attr"]["post_ops"]]
-    options = Options(
-        record["operation"], record["keywords"], {**record["attr"], "post_ops": post_ops}
-    )
-    return Form(*record["src"]), record["weights"], record["bias"], options
+    arrays = {role: record[role] for role in ("weights", "bias") if record[role] is not None}
+    attr = Attr(**record["attr"] | {"post_ops": post_ops})
+    return _FUNCTIONS[record["operation"]], Form(*record["src"]), arrays, record["keywords"], attr

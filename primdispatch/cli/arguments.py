@@ -4,9 +4,10 @@ import argparse
 from collections.abc import Sequence
 from typing import NoReturn
 
-from primdispatch.desc.attr import FPMATH_MODES, HEURISTICS, ISA_CAPS
+from primdispatch.desc.attr import HEURISTICS, ISA_CAPS
 from primdispatch.desc.checks import shown
 from primdispatch.errors import InvalidArguments
+from primdispatch.formats.flags import DRIVERS, PROBLEM_FLAGS, PROBLEM_OPTIONS
 from primdispatch.version import __version__
 
 _EXAMPLE = "mb1ic64ih56oc64kh3ph1"
@@ -17,30 +18,6 @@ _PURPOSES = {
     "tune": "time the candidates, and keep the timings for heuristics='measure'",
     "cache": "show or clear the compiled kernels and the tuning results on disk",
 }
-# (flags, placeholder, help)
-_PROBLEM_FLAGS = (
-    ("--dt", "TYPE", "one type, or src:weights:dst such as u8:s8:s32 (default: f32)"),
-    ("--cfg", "TYPES", "the old form of --dt, such as u8s8u8"),
-    ("--dst-dtype", "TYPE", "type of the destination"),
-    ("--bia-dt", "TYPE", "add a bias of this type"),
-    ("--bia-mask --bia_mask", "MASK", "the axes along which a matmul's bias varies (default: 2)"),
-    ("--tag", "TAG", "layout of the source and the destination, such as nhwc (default: any)"),
-    ("--stag", "TAG", "layout of the source"),
-    ("--wtag", "TAG", "layout of the weights; other than any, they are packed on each call"),
-    ("--dtag", "TAG", "layout of the destination"),
-    ("--alg", "ALG", "auto (default), direct or wino"),
-    ("--dir", "DIR", "FWD_I (default), FWD_D, FWD_B (with a bias), BWD_D, BWD_W or BWD_WB"),
-    ("--mb", "SIZE", "batch size, in place of each descriptor's"),
-    ("--attr-post-ops --post-ops", "OPS", "such as sum+relu or add:f32:per_oc+clip:0:6"),
-    ("--attr-scales", "SCALES", "such as src:common:0.5+wei:per_oc+dst:common:2"),
-    ("--attr-zero-points", "POINTS", "such as src:common:128+dst:common:3"),
-    ("--attr-fpmath --fpmath", "MODE", ", ".join(FPMATH_MODES)),
-)
-# Each spelling in a batch file, and the option that it sets.
-PROBLEM_OPTIONS = {
-    flag[2:]: flags.split()[0][2:] for flags, _, _ in _PROBLEM_FLAGS for flag in flags.split()
-} | {name: name for name in ("attr-oscale", "attr-deterministic", "strides")}
-DRIVERS = {"conv": "convolutions (default)", "deconv": "deconvolutions", "matmul": "matmuls"}
 _ATTR_FLAGS = (
     ("--heuristics", "MODE", ", ".join(HEURISTICS)),
     ("--threads", "N", "default: the cores that this process may use"),
@@ -126,7 +103,7 @@ def _add_problem_arguments(command: argparse.ArgumentParser) -> None:
             f"--{name}", dest="driver", action="store_const", const=name, help=text
         )
     dispatch = command.add_argument_group("the dispatch, as the fields of Attr")
-    for group, table in ((problem, _PROBLEM_FLAGS), (dispatch, _ATTR_FLAGS)):
+    for group, table in ((problem, PROBLEM_FLAGS), (dispatch, _ATTR_FLAGS)):
         for flags, placeholder, text in table:
             kind = int if placeholder == "N" else str
             group.add_argument(*flags.split(), metavar=placeholder, type=kind, help=text)

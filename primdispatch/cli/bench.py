@@ -6,13 +6,14 @@ from argparse import Namespace
 import attrs
 from rich.text import Text
 
-from primdispatch.cli import gain, hard_data, output, plot, problems, tables
+from primdispatch.cli import gain, output, plot, problems, tables
 from primdispatch.cli.comparison import Comparison, Row, compare, total
-from primdispatch.cli.oracle.promises import BREACHES
 from primdispatch.desc.attr import Attr
 from primdispatch.desc.operation import Desc
-from primdispatch.dispatch.timing import Effort
-from primdispatch.dispatch.units import duration
+from primdispatch.tuning import hard_data
+from primdispatch.tuning.oracle.promises import BREACHES
+from primdispatch.tuning.timing import Effort
+from primdispatch.units import counted, duration
 
 _EFFORTS = {
     "bench": Effort(rounds=5, turn_seconds=0.04, patience_seconds=0.5),
@@ -113,9 +114,9 @@ def _figures(row: Row, best: Row | None) -> list[str | Text]:
 
 
 def _show_notes(results: list[Comparison]) -> None:
-    notes = ["* is the dispatcher's choice."] * any(result.chosen for result in results)
+    notes = ["* is the dispatcher's choice."] if any(result.chosen for result in results) else []
     for peak in dict.fromkeys(result.peak for result in results if result.peak):
-        threads = f"{peak.threads} thread{'s' * (peak.threads > 1)}"
+        threads = counted(peak.threads, "thread")
         notes.append(f"Peak: {peak.flops / 1e9:.0f} GFLOP/s ({peak.source}, {threads}).")
     if any(row.breaches is not None for result in results for row in result.rows):
         notes.append(f"Hard data: {', '.join(hard_data.KINDS)}.")
@@ -132,8 +133,9 @@ def _outcome(results: list[Comparison]) -> Text:
     parts = []
     if judged:
         bounds = " or ".join(f"{tolerance:g}" for tolerance in sorted(tolerances) if tolerance)
-        kinds = ["the right integers"] * (0 in tolerances)
-        kinds += [f"within {bounds} of float64"] * bool(bounds)
+        kinds = ["the right integers"] if 0 in tolerances else []
+        if bounds:
+            kinds.append(f"within {bounds} of float64")
         parts.append(f"{sum(judged)} of {len(judged)} results are {', or '.join(kinds)}")
     if spoilt := [row for row in rows if row.breaches]:
         parts.append(f"{len(spoilt)} wrong on hard data")

@@ -4,8 +4,8 @@ import contextlib
 from argparse import Namespace
 
 from primdispatch.cli import output
-from primdispatch.dispatch.units import size
 from primdispatch.host.store import KERNELS, TUNING, Store, root
+from primdispatch.units import counted, size
 
 
 def run(args: Namespace) -> int:
@@ -28,7 +28,7 @@ def run(args: Namespace) -> int:
         return status
     output.show(str(root()))
     for name, found in stores.items():
-        records = f"{found['records']:,} record{'s' * (found['records'] != 1)}"
+        records = counted(found["records"], "record")
         deleted = f" ({found['deleted']:,} deleted)" if found["deleted"] else ""
         used = f"{size(found['bytes'])} of at most {size(found['max_bytes'])}"
         output.show(f"  {name:<9}{records}, {used}{deleted}")

@@ -1,19 +1,20 @@
 """Running every entry that can on one problem: its time and its error."""
 
-from collections.abc import Sequence
+import functools
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import attrs
 
 from primdispatch.cli import trials
-from primdispatch.cli.oracle import oracle_for
 from primdispatch.cli.peak import Peak, peak_for
-from primdispatch.cli.problems import Case, can_run
+from primdispatch.cli.problems import Case
 from primdispatch.core.types import TOLERANCE
-from primdispatch.dispatch import measure, primitive, timing
-from primdispatch.dispatch.gpu_entries import is_gpu
+from primdispatch.dispatch.choice import dispatch
 from primdispatch.dispatch.report import Report
-from primdispatch.dispatch.workload import Workload
+from primdispatch.tuning import timing
+from primdispatch.tuning.oracle import oracle_for
+from primdispatch.tuning.workload import Workload
 
 
 @attrs.frozen(kw_only=True)
@@ -103,44 +104,43 @@ def compare(
 def _on_ordinary_data(
     case: Case, effort: timing.Effort, progress: timing.Progress, only_chosen: bool
 ) -> Comparison:
-    desc, attr = case.desc, case.attr
+    p, attr = case.problem, case.attr
     # Under "measure" the dispatcher's candidates hold timings, and the table wants estimates.
-    unmeasured = attrs.evolve(attr, heuristics="default")
-    able = list(filter(can_run, primitive.dispatch(desc, unmeasured, case.usage).candidates))
-    report, p, *_ = primitive.dispatch(desc, attr, case.usage, progress=progress)
-    able = [c for c in able if not only_chosen or c.entry.name == report.chosen]
-    if not able or not p.batch:
+    candidates = dispatch(p, attrs.evolve(attr, heuristics="default")).candidates
+    report = dispatch(p, attr, progress=progress).report
+    able = {c.primitive: c.seconds or 0.0 for c in candidates if c.primitive and c.can_run}
+    if only_chosen:
+        able = {each: estimate for each, estimate in able.items() if each.impl == report.chosen}
+    if not able or not p.pixels:
         return Comparison(case, report)
 
     progress("peak", 0)
-    peak, workload = None if is_gpu(attr) else peak_for(p, attr), Workload(desc, attr, p)
-    oracle = oracle_for(desc, attr, workload)
-    worthwhile = measure.worth_timing(able, effort)
-    contenders = {}
-    for candidate in able:
-        if candidate in worthwhile or candidate.entry.name == report.chosen:
-            progress(candidate.entry.name, 0)
-            contenders[candidate.entry.name] = workload.contender(candidate)
-    errors: dict[str, float] = {}
-    times = timing.race(
-        contenders, effort, progress, lambda name, run: errors.update({name: oracle.error(run)})
-    )
+    is_on_cpu = attr.engine_kind == "cpu"
+    peak, workload = peak_for(p, attr) if is_on_cpu else None, Workload(p, attr)
+    oracle, worthwhile = oracle_for(case.desc, attr, workload), timing.worth_timing(able, effort)
+    timed = {each.impl: each for each in able if each in worthwhile or each.impl == report.chosen}
+    contenders, errors = {}, {}
+    for name, primitive in timed.items():
+        progress(name, 0)
+        contenders[name] = workload.contender(primitive, able[primitive])
 
+    def judge(name: str, first_run: Callable[[], object]) -> None:
+        if not is_on_cpu:  # a timed run leaves its result on the device
+            first_run()
+            first_run = functools.partial(workload.run, timed[name])
+        errors[name] = oracle.error(first_run)
+
+    times = timing.race(contenders, effort, progress, judge)
     rows = []
-    for candidate in able:
-        name = candidate.entry.name
-        assert candidate.conf
-        row = Row(
-            impl=name,
-            chosen=name == report.chosen,
-            summary=candidate.conf.summary,
-            estimated_seconds=candidate.seconds or 0.0,
-        )
+    for primitive, estimate in able.items():
+        name, conf = primitive.impl, primitive.conf
+        is_chosen = name == report.chosen
+        row = Row(impl=name, chosen=is_chosen, summary=conf.summary, estimated_seconds=estimate)
         if name in times:
             rate = p.flops / times[name]
             tolerance = oracle.tolerance
-            if candidate.conf.fpmath != "strict":  # tf32 has the digits of f16
-                tolerance = max(tolerance, TOLERANCE[candidate.conf.fpmath.replace("tf32", "f16")])
+            if conf.fpmath != "strict":  # tf32 has the digits of f16
+                tolerance = max(tolerance, TOLERANCE[conf.fpmath.replace("tf32", "f16")])
             row = attrs.evolve(row, seconds=times[name], gflops=rate / 1e9, error=errors[name])
             share = rate / peak.flops if peak else None
             is_accurate = errors[name] <= tolerance

@@ -3,14 +3,14 @@
 from argparse import Namespace
 
 from primdispatch.cli import gain, output, problems
-from primdispatch.dispatch import primitive
+from primdispatch.dispatch.choice import dispatch
 
 
 def run(args: Namespace) -> int:
     found = problems.read(args, runs=(args.heuristics or "").lower() == "measure")
     results = []
     for index, case in enumerate(found.cases):
-        report = primitive.explain(case.desc, case.attr, case.usage)
+        report = dispatch(case.problem, case.attr).report
         results.append(case.to_dict() | report.to_dict())
         if not args.json:
             if index:

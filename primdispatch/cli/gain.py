@@ -7,13 +7,13 @@ from rich.text import Text
 
 from primdispatch.cli import output, tables
 from primdispatch.cli.comparison import Comparison, Row
-from primdispatch.cli.requests import Logged
 from primdispatch.dispatch import walk
-from primdispatch.dispatch.units import duration
+from primdispatch.formats.requests import Logged
+from primdispatch.units import counted, duration
 
 
 def heading(logged: Logged) -> str:
-    calls = f"{logged.calls:,} call{'s' * (logged.calls > 1)}"
+    calls = counted(logged.calls, "call")
     return f"oneDNN: {calls} of {_impls(logged)}, {duration(logged.seconds)} in all"
 
 
@@ -47,7 +47,8 @@ def show(results: Sequence[Comparison], other_seconds: Mapping[str, float]) -> N
         theirs = (f"{log.calls:,}", _impls(log), duration(log.seconds), duration(each))
         ours: list[str | Text] = [Text(_fault(result.chosen), "bold red")]
         if seconds := _seconds(result):
-            ours = [duration(seconds), Text(f"{each / seconds:.2f}x", "green" * (each > seconds))]
+            style = "green" if each > seconds else ""
+            ours = [duration(seconds), Text(f"{each / seconds:.2f}x", style)]
         tables.add(
             table,
             False,

@@ -10,8 +10,6 @@ import onnx
 import onnx.inliner
 from google.protobuf.message import DecodeError  # type: ignore[import, unused-ignore]
 
-from primdispatch.cli import requests
-from primdispatch.cli.requests import Options, Place, Reading, Request
 from primdispatch.desc import checks
 from primdispatch.desc.conv import ConvDesc, DeconvDesc, output_size, transposed_size
 from primdispatch.desc.matmul import MatmulDesc, product_shape
@@ -19,6 +17,8 @@ from primdispatch.desc.memory import MemoryDesc
 from primdispatch.desc.operation import Desc
 from primdispatch.desc.tags import MAX_DIMS
 from primdispatch.errors import InvalidArguments
+from primdispatch.formats import requests
+from primdispatch.formats.requests import Options, Place, Reading, Request
 from primdispatch.onnx import many_axes
 from primdispatch.onnx.window import window_of
 

@@ -10,8 +10,8 @@ from typing import Any
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn
 
-from primdispatch.dispatch import timing
 from primdispatch.dispatch.report import Report
+from primdispatch.tuning import timing
 from primdispatch.version import __version__
 
 _LONGEST_COMPLAINT = 400

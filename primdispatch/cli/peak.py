@@ -5,12 +5,13 @@ import functools
 import attrs
 import numpy as np
 
-from primdispatch.arrays.blas import blas_threads
+from primdispatch.backends.numpy.blas import blas_threads
 from primdispatch.core.problem import Problem
 from primdispatch.desc.attr import Attr
-from primdispatch.dispatch import entries, timing, walk
+from primdispatch.dispatch import entries, walk
 from primdispatch.host.cpu import core_budget
 from primdispatch.host.isa import Isa, host_isas
+from primdispatch.tuning import timing
 
 _MATRIX_SIZE = 1536  # large enough for BLAS to reach its best
 _EFFORT = timing.Effort(rounds=3, turn_seconds=0.05, patience_seconds=0)
@@ -27,14 +28,15 @@ def peak_for(p: Problem, attr: Attr) -> Peak:
     """That of the widest ISA whose entries may run; failing one, that of BLAS."""
     threads = min(walk.threads_of(attr), core_budget())
     for isa in host_isas():
-        if all(reason.kind == "heuristic" for reason in entries.executor_refusals(isa, p, attr)):
+        reasons = entries.executor_refusals(isa, p, attr)
+        if not p.needs_64_bits and all(reason.kind == "heuristic" for reason in reasons):
             return _fma_peak(isa, threads)
     return _blas_peak(p.arithmetic.name, p.arithmetic.dtype.name, threads)
 
 
 @functools.cache
 def _fma_peak(isa: Isa, threads: int) -> Peak:
-    from primdispatch.kernels.peak import peak_flops
+    from primdispatch.backends.cpu.kernels.peak import peak_flops
 
     timing.let_blas_rest()
     return Peak(peak_flops(isa, threads), f"f32 FMA on {isa.name}", threads)

@@ -13,9 +13,9 @@ from typing import Any
 from primdispatch.cli.comparison import Comparison
 from primdispatch.core.counting import ceil_div
 from primdispatch.desc.checks import shown
-from primdispatch.dispatch.units import duration
 from primdispatch.errors import InvalidArguments
 from primdispatch.host.cpu import cpu_name
+from primdispatch.units import duration
 
 _SUFFIXES = (".png", ".svg", ".pdf")
 _COLOURS = {"the dispatcher's choice": "#2a9d4a", "other entries": "#9db2c4", "wrong": "#d9534f"}

@@ -7,21 +7,22 @@ from typing import Any
 
 import attrs
 
-from primdispatch import impls
-from primdispatch.cli import options, output
+from primdispatch.cli import output
 from primdispatch.cli.arguments import problem_options
-from primdispatch.cli.batch import read_batch
-from primdispatch.cli.log import read_log
-from primdispatch.cli.requests import Logged, Reading, Request, Unusable
-from primdispatch.core.normalise import normalise
-from primdispatch.core.problem import Problem, Usage
+from primdispatch.core.problem import Problem
 from primdispatch.desc import checks
 from primdispatch.desc.attr import MAX_THREADS, Attr
 from primdispatch.desc.operation import Desc
-from primdispatch.dispatch import free_memory, walk
-from primdispatch.dispatch.workload import memory_needed
+from primdispatch.dispatch import walk
 from primdispatch.errors import InvalidArguments
+from primdispatch.formats import options
+from primdispatch.formats.batch import read_batch
+from primdispatch.formats.log import read_log
+from primdispatch.formats.requests import Logged, Reading, Request, Unusable
+from primdispatch.host import free_memory
 from primdispatch.host.cpu import core_budget
+from primdispatch.ops.descriptors import normalise
+from primdispatch.tuning.workload import memory_needed
 
 _MOST_COMPLAINTS = 100
 
@@ -31,12 +32,12 @@ class Case:
     name: str
     desc: Desc
     attr: Attr
-    usage: Usage
+    one_call: bool
     logged: Logged | None = None
 
     @property
     def problem(self) -> Problem:
-        return normalise(self.desc, self.attr, self.usage)
+        return normalise(self.desc, self.attr, self.one_call)
 
     def to_dict(self) -> dict[str, Any]:
         return {"name": self.name, "logged": attrs.asdict(self.logged) if self.logged else None}
@@ -61,12 +62,12 @@ def read(args: Namespace, runs: bool, dst_copies: float = 0) -> Problems:
     A bad argument stops the command; a bad line of a file is reported and left out. Where the
     command `runs` the problems, they must fit in memory, with `dst_copies` more results.
     """
-    dispatch, usage, found = _dispatch(args), Usage(one_call=args.one_call), Problems()
+    dispatch, found = _dispatch(args), Problems()
     for file, reading in _readings(args):
         before = len(found.cases)
         for request in reading.requests:
             try:
-                case = case_of(request, dispatch, usage)
+                case = case_of(request, dispatch, args.one_call)
                 _check(case, runs, dst_copies)
                 found.cases.append(case)
             except (InvalidArguments, MemoryError) as error:
@@ -91,7 +92,7 @@ def read(args: Namespace, runs: bool, dst_copies: float = 0) -> Problems:
     return found
 
 
-def case_of(request: Request, dispatch: Attr, usage: Usage) -> Case:
+def case_of(request: Request, dispatch: Attr, one_call: bool) -> Case:
     desc = options.desc_of(request.sizes, request.options)
     attr = options.attr_of(desc, request.options, dispatch)
     if request.logged and request.logged.threads and not attr.threads:  # for a fair comparison
@@ -100,22 +101,17 @@ def case_of(request: Request, dispatch: Attr, usage: Usage) -> Case:
         name = "".join(re.split("[nN]", request.sizes, maxsplit=1)[1:]).strip().strip('"')
     else:
         name = (request.place and request.place.node) or ""
-    return Case(output.printable(name[:120]), desc, attr, usage, request.logged)
-
-
-def can_run(candidate: walk.Candidate) -> bool:
-    return all(reason.kind == "heuristic" for reason in candidate.reasons)
+    return Case(output.printable(name[:120]), desc, attr, one_call, request.logged)
 
 
 def _check(case: Case, runs: bool, dst_copies: float) -> None:
     desc, p = case.desc, case.problem
     if not (runs or case.attr.impl or case.attr.skip):  # asking takes ten times as long
         return
-    listed = impls.algorithms_for(p, case.attr.engine)
-    able = list(filter(can_run, walk.ask_all(listed, p, case.attr)))
+    able = [c.primitive for c in walk.ask_all(p, case.attr) if c.primitive and c.can_run]
     if runs and able:
         copies = int(dst_copies * p.dst_elements * p.arithmetic.itemsize)
-        free_memory.require(memory_needed(desc, case.attr, p, able) + copies, str(desc))
+        free_memory.require(memory_needed(p, able) + copies, str(desc))
 
 
 def _readings(args: Namespace) -> Iterator[tuple[str, Reading]]:
@@ -148,7 +144,7 @@ def _is_model(text: str) -> bool:
 def _counted(unusable: list[Unusable]) -> str:
     count = sum(item.count for item in unusable)
     kinds = dict.fromkeys("line" if item.place.node is None else "node" for item in unusable)
-    return f"{count:,} " + " or ".join(kind + "s" * (count > 1) for kind in kinds)
+    return f"{count:,} " + " or ".join(f"{kind}s" if count > 1 else kind for kind in kinds)
 
 
 def _nothing_in(file: str, unusable: list[Unusable]) -> str:

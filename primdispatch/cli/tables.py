@@ -13,9 +13,9 @@ def label(desc: Desc) -> str:
     types = (desc.src.dtype, desc.weights.dtype, desc.dst.dtype)
     words = [
         str(desc),
-        "deconv" * isinstance(desc, DeconvDesc),
-        prop_kind_of(desc) * prop_kind_of(desc).startswith("backward"),
-        ":".join(types) * (set(types) != {"f32"}),
+        "deconv" if isinstance(desc, DeconvDesc) else "",
+        prop_kind_of(desc) if prop_kind_of(desc).startswith("backward") else "",
+        "" if set(types) == {"f32"} else ":".join(types),
     ]
     return " ".join(filter(None, words))
 

@@ -1,18 +1,20 @@
 """Trying entries on each kind of hard data. Nothing here is timed."""
 
+import functools
 from collections.abc import Collection
 
 import attrs
 
-from primdispatch.cli import hard_data
-from primdispatch.cli.oracle.promises import PromiseOracle
-from primdispatch.cli.problems import Case, can_run
+from primdispatch.cli.problems import Case
 from primdispatch.desc.attr import Attr
 from primdispatch.desc.dtypes import FLOATS
 from primdispatch.desc.memory import MemoryDesc
 from primdispatch.desc.operation import Desc, prop_kind_of
-from primdispatch.dispatch import primitive, timing
-from primdispatch.dispatch.workload import Workload
+from primdispatch.dispatch.choice import dispatch
+from primdispatch.ops.descriptors import normalise
+from primdispatch.tuning import hard_data, timing
+from primdispatch.tuning.oracle.promises import PromiseOracle
+from primdispatch.tuning.workload import Workload
 
 
 @attrs.frozen
@@ -28,19 +30,20 @@ def breaches(
     desc, attr = _sums_alone(case)
     if 0 in desc.weights.dims:
         return {}
-    dispatched = primitive.dispatch(desc, attr, case.usage)
-    able = [c for c in dispatched.candidates if c.entry.name in names and can_run(c)]
-    found: dict[str, list[Breach]] = {candidate.entry.name: [] for candidate in able}
+    p = normalise(desc, attr, case.one_call)
+    candidates = (c for c in dispatch(p, attr).candidates if c.entry.name in names and c.can_run)
+    able = [candidate.primitive for candidate in candidates if candidate.primitive]
+    found: dict[str, list[Breach]] = {primitive.impl: [] for primitive in able}
     if not able:
         return found
-    workload = Workload(desc, attr, dispatched.problem)
+    workload = Workload(p, attr)
     for data, kind in hard_data.KINDS.items():
         hard_data.fill(workload, desc, kind)
         oracle = PromiseOracle(desc, workload, kind.is_whole, kind.is_non_negative)
-        for candidate in able:
-            progress(f"{candidate.entry.name} on {data}", 1)
-            broken = oracle.broken(workload.contender(candidate).call)
-            found[candidate.entry.name] += [Breach(data, promise) for promise in broken]
+        for primitive in able:
+            progress(f"{primitive.impl} on {data}", 1)
+            broken = oracle.broken(functools.partial(workload.run, primitive))
+            found[primitive.impl] += [Breach(data, promise) for promise in broken]
     return found
 
 

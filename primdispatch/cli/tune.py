@@ -6,9 +6,9 @@ from rich.text import Text
 
 from primdispatch.cli import output, problems, tables
 from primdispatch.desc import checks
-from primdispatch.dispatch import primitive
-from primdispatch.dispatch.units import duration
+from primdispatch.dispatch.choice import Walk, dispatch
 from primdispatch.host.store import TUNING
+from primdispatch.units import duration
 
 _ORIGINS = {
     "saved": "Timed and saved.",
@@ -26,16 +26,12 @@ def run(args: Namespace) -> int:
     cases, results = found.cases, []
     for index, case in enumerate(cases):
         with output.progress_bar(index, len(cases)) as progress:
-            decision = primitive.dispatch(
-                case.desc, case.attr, case.usage, force=args.force, progress=progress
-            )
-        results.append(
-            {**case.to_dict(), "timings": decision.timings.origin, **decision.report.to_dict()}
-        )
+            walk = dispatch(case.problem, case.attr, force=args.force, progress=progress)
+        results.append({**case.to_dict(), "timings": walk.timings.origin, **walk.report.to_dict()})
         if not args.json:
             if index:
                 output.show()
-            _show(case, decision)
+            _show(case, walk)
     if args.json:
         unusable = found.unusable_as_dicts()
         output.show_json("tune", folder=TUNING.folder, problems=results, unusable=unusable)
@@ -48,8 +44,8 @@ def run(args: Namespace) -> int:
     return 0 if all(result["chosen"] for result in results) and not unsaved else 1
 
 
-def _show(case: problems.Case, decision: primitive.Decision) -> None:
-    report, seconds = decision.report, decision.timings.seconds
+def _show(case: problems.Case, walk: Walk) -> None:
+    report, seconds = walk.report, walk.timings.seconds
     if not report.chosen:
         output.show(report)
         return
@@ -63,4 +59,4 @@ def _show(case: problems.Case, decision: primitive.Decision) -> None:
             elif any(reason.code == "untimed" for reason in (*verdict.reasons, *verdict.waived)):
                 tables.add(table, is_chosen, verdict.impl, Text("not timed", "dim"))
         output.show(table)
-    output.show(_ORIGINS[decision.timings.origin])
+    output.show(_ORIGINS[walk.timings.origin])

@@ -4,12 +4,15 @@ from collections.abc import Sequence
 
 import attrs
 
+from primdispatch.host.gpu import Gpu
 from primdispatch.host.isa import ISAS, Isa, host_isas
 
 # Typical of one server core. Estimates are only compared with each other.
 _BYTES_PER_SECOND = 11e9  # from beyond the core's own caches
 _NUMPY_BYTES_PER_SECOND = 9e9  # read plus written, by an element-wise NumPy call
 _SECONDS_PER_CALL = 2e-6  # one NumPy call or one launch of generated code
+# One multiprocessor of an H100.
+_GPU_FLOPS, _GPU_BYTES_PER_SECOND, _GPU_SECONDS_PER_LAUNCH = 450e9, 20e9, 3e-6
 
 
 @attrs.frozen(kw_only=True)
@@ -23,12 +26,27 @@ class Work:
     calls: float = 1
 
 
-def seconds(work: Work, isa: Isa | None) -> float:
-    """Without an ISA the arithmetic is BLAS's, which uses the widest that the CPU has."""
-    peak = (isa or next(iter(host_isas()), ISAS[-1])).peak_flops
+NO_WORK = Work(calls=0)
+
+
+def seconds(work: Work, unit: Isa | Gpu | None) -> float:
+    """With neither, the arithmetic is BLAS's, which uses the widest ISA that the CPU has."""
+    if isinstance(unit, Gpu):
+        on_one = work.flops / _GPU_FLOPS + work.bytes / _GPU_BYTES_PER_SECOND
+        return on_one / unit.units + work.calls * _GPU_SECONDS_PER_LAUNCH
+    peak = (unit or next(iter(host_isas()), ISAS[-1])).peak_flops
     shared = work.flops / peak + work.bytes / _BYTES_PER_SECOND
     serial = work.numpy_bytes / _NUMPY_BYTES_PER_SECOND + work.calls * _SECONDS_PER_CALL
     return shared / work.threads + serial
+
+
+def copying(nbytes: int, calls: int, unit: Isa | Gpu | None, threads: int) -> Work:
+    """Copies into another layout. Each factor is their time over that of streaming the bytes."""
+    if isinstance(unit, Gpu):
+        return Work(bytes=4 * nbytes)
+    if unit:
+        return Work(bytes=1.5 * nbytes, threads=threads, calls=calls)
+    return Work(numpy_bytes=5 * nbytes, calls=calls)
 
 
 def total(works: Sequence[Work]) -> Work:

@@ -1,92 +1,100 @@
 """The contract between the dispatcher and an algorithm."""
 
-from collections.abc import Callable, Iterable, Sequence
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable
 from typing import Any, Protocol
 
 import attrs
 
-from primdispatch.core.cost import Work, seconds
-from primdispatch.core.problem import Extent, Layout, Problem, Triple
+from primdispatch.core.cost import NO_WORK, Work, seconds
+from primdispatch.core.problem import Layout, Views
+from primdispatch.core.program import Step
 from primdispatch.core.reason import Refusal
-from primdispatch.desc.dtypes import Array
+from primdispatch.core.strides import Shape
+from primdispatch.core.view import View
 from primdispatch.desc.memory import Packing
 from primdispatch.host.gpu import Gpu
 from primdispatch.host.isa import Isa
 
 GENERATED = "generated"  # in `Algorithm.executors`: one entry for each row of the ISA table
 
-# A function and its arguments, which are not to be touched before it is called.
-Call = tuple[Any, ...]
-
-# run(src, packed weights, bias, dst, operands, scratch) gives the calls that compute dst, in order.
-# It makes views but reads no values, so a plan can replay its calls on other arrays. Data is
-# indexed (n, d, h, w, c) whatever its layout.
-Runner = Callable[[Array, Array, Array | None, Array, Sequence[Array], Array], Iterable[Call]]
-
 
 @attrs.frozen
 class Target:
     """The executor and the machine that an entry is asked about."""
 
-    isa: Isa | None  # None for NumPy and SciPy
+    isa: Isa | None  # of generated code on the CPU
     threads: int
     l2_bytes: int
     max_scratch: int  # for choices that smaller bands cannot undo
     scratch_may_grow: bool = False  # the caller set no budget, so one block may take more
-    gpu: Gpu | None = None  # on a GPU engine
+    gpu: Gpu | None = None
 
     def waiting_bytes(self, nbytes: float) -> float:
         """Of this much data, the part that generated code waits for: more once it outgrows L2."""
         return nbytes * (0.1 + 0.3 * min(1.0, nbytes / (2 * self.threads * self.l2_bytes)))
 
+    def seconds(self, work: Work) -> float:
+        return seconds(work, self.gpu or self.isa)
+
 
 class Executor(Protocol):
-    """An algorithm's decisions for one problem. It holds no weights."""
+    """An algorithm's decisions. They serve the problem and any band of it, and hold no data."""
 
-    def scratch_bytes(self, p: Problem, extent: Extent, threads: int) -> int:
-        """Memory to compute an output box of this size."""
+    def scratch_bytes(self, p: Any, extent: Shape, threads: int) -> int:
+        """Memory to compute a box of this size."""
 
-    def build(self, p: Problem, threads: int) -> Runner:
-        """Prepare to run `p`, which is the problem or a band of it, with zero padding."""
+    def steps(self, p: Any, views: Views, scratch: View, threads: int) -> Iterable[Step]:
+        """What computes `p`, from arrays that are stored as the conf says."""
 
 
 @attrs.frozen(kw_only=True)
 class Conf:
-    """An acceptance. The dispatcher's wrapper adapts the caller's arrays to what it names."""
+    """An acceptance. The runtime adapts the caller's arrays to what it names."""
 
     summary: str  # the decisions in words, for explain
     executor: Executor
-    packing: Packing
     work: Work
-    packing_work: Work  # counts where the weights are packed on each call
-    # Both hold the problem's own types. None: any strides, and for the source any type.
+    # Both hold the problem's own types. None: any strides, and for an input any type.
     src_layout: Layout | None = Layout.CHANNELS_LAST
     dst_layout: Layout | None = Layout.CHANNELS_LAST
+    fpmath: str = "strict"  # else the narrower type that it computes with
+    objections: Refusal = ()  # heuristic reasons to prefer another entry
+
+    packing: Packing | None = None  # of the weights, where the operation has them
+    packing_work: Work = NO_WORK  # counts where they are packed on each call
+    # Gives the weights as the packed buffer where they are stored just so; else None.
+    in_place: Callable[[View], View | None] | None = None
+
+    cuts: bool = True  # else it takes the whole problem at once
     takes_views: bool = False  # a band of a dense array will do, dense or not
-    any_dilation: bool = False  # a band may have a smaller one, so that its copy has no gaps
+    pitched: tuple[str, ...] = ()  # the sides whose channels-last pixels may have gaps between
+    pads: bool = False  # it makes padding of every mode itself, from the whole source
     band_bytes: int | None = None  # scratch and result of a band, at which it runs best
+    band_multiple: Shape = ()  # bands waste least where their last sizes are multiples of these
     parallel_bands: bool = False  # each thread takes bands of its own
     blas_threads: bool = False  # else BLAS is held to one
-    band_multiple: Triple = (1, 1, 1)  # bands waste least at multiples of this size
     interleaves: bool = False  # it writes a phase straight into the deconvolution's result
-    fpmath: str = "strict"  # else the narrower type that it computes with
-    # Gives the weights as the packed buffer where they are stored just so, to spare a single call
-    # the packing; else None.
-    in_place: Callable[[Array], Array | None] | None = None
 
-    def seconds(self, p: Problem, isa: Isa | None) -> float:
+    source: Callable[[], str] | None = None  # gives a GPU kernel's text
+
+    def seconds(self, p: Any, target: Target) -> float:
         """The estimated time of one call, before any reorder of the data."""
-        return seconds(self.work, isa) + p.packs_each_call * seconds(self.packing_work, isa)
+        if self.packing and p.packs_each_call:
+            return target.seconds(self.work) + target.seconds(self.packing_work)
+        return target.seconds(self.work)
 
 
 @attrs.frozen
 class Algorithm:
     """One line of an ordered list.
 
-    `init_conf` is pure and imports no extra. It gives a conf, or all its reasons for refusing.
+    `init_conf` takes the problem of the list's operation. It is pure and imports no extra. It
+    gives a conf, or all its reasons for refusing.
     """
 
     name: str
     executors: tuple[str, ...]
-    init_conf: Callable[[Problem, Target], Conf | Refusal]
-    kind: str = "direct"  # `algorithm` must be this or "auto"
+    init_conf: Callable[[Any, Target], Conf | Refusal]
+    kind: str = "direct"  # a convolution's `algorithm` must be this or "auto"

@@ -6,9 +6,9 @@ from typing import Any, Literal, Protocol
 
 import attrs
 
-# Where a step's second input comes from: nowhere, the destination, or an operand that has one
+# Where a formula's second input comes from: nowhere, the destination, or an operand that has one
 # value, one per channel, or one per output.
-Source = Literal["none", "dst", "scalar", "channel", "full"]
+Reach = Literal["none", "dst", "scalar", "channel", "full"]
 
 
 class Math(Protocol):
@@ -27,19 +27,14 @@ class Math(Protocol):
 
 
 @attrs.frozen
-class Step:
+class Formula:
     """The kind of one post-op: all that a kernel is compiled for."""
 
     function: str
-    source: Source = "none"
-    rescaled: bool = False  # the second input is (input - beta) * alpha
+    reach: Reach = "none"
+    role: str | None = None  # of its second input
+    rescaled: bool = False  # that input is (input - beta) * alpha
     dtype: str | None = None  # as the destination or a full operand is stored
-    # Set on the steps that scales and zero points add: an `Attr` field's name, or "bias".
-    constant: str | None = attrs.field(default=None, repr=False, eq=False)
-
-    @property
-    def has_operand(self) -> bool:
-        return self.source not in ("none", "dst")
 
     @property
     def is_long(self) -> bool:
@@ -88,20 +83,18 @@ _BINARY: dict[str, Callable[[Math, Any, Any], Any]] = {
 }
 
 
-def apply_steps(
+def apply_formulas(
     m: Math,
     x: Any,
-    steps: Sequence[Step],
+    formulas: Sequence[Formula],
     parameters: Iterable[tuple[Any, Any]],
-    read: Callable[[Step, int], Any],
+    read: Callable[[Formula], Any],
 ) -> Any:
-    """Run `x` through the steps. `read(step, operand index)` gives a step's second input."""
-    operand = 0
-    for step, (alpha, beta) in zip(steps, parameters, strict=True):
-        if step.source == "none":
-            x = _UNARY[step.function](m, x, alpha, beta)
+    """Run `x` through the formulas. `read` gives the second input of one."""
+    for formula, (alpha, beta) in zip(formulas, parameters, strict=True):
+        if formula.reach == "none":
+            x = _UNARY[formula.function](m, x, alpha, beta)
         else:
-            y = read(step, operand)
-            x = _BINARY[step.function](m, x, (y - beta) * alpha if step.rescaled else y)
-            operand += step.has_operand
+            y = read(formula)
+            x = _BINARY[formula.function](m, x, (y - beta) * alpha if formula.rescaled else y)
     return x

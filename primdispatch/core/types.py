@@ -1,6 +1,6 @@
 """What each data type can hold, and what it is summed in. A type is never an algorithm.
 
-`jit/storage.py` has each type's loads and stores, and `kernels/products.py` its multiply-add.
+The CPU's `storage.py` has each type's loads and stores, and its `products.py` the multiply-add.
 """
 
 from collections.abc import Iterator
@@ -10,7 +10,7 @@ import attrs
 import numpy as np
 
 from primdispatch.core.reason import Reason, unsupported
-from primdispatch.desc.dtypes import NUMPY_DTYPES
+from primdispatch.desc.dtypes import NUMPY_DTYPES, Array
 
 
 @attrs.frozen(repr=False, cache_hash=True)
@@ -52,6 +52,26 @@ WINDOW_TOLERANCE = {"f64": 1e-12, "f32": 1e-4}
 
 def itemsize(dtype: str) -> int:
     return NUMPY_DTYPES[dtype].itemsize
+
+
+def converted(values: Array, dtype: np.dtype[np.generic]) -> Array:
+    """The values as `dtype`. Integers saturate, round ties to even, and take NaN as 0."""
+    with np.errstate(all="ignore"):
+        if dtype.kind not in "iu" or np.can_cast(values.dtype, dtype):
+            return values.astype(dtype, copy=False)
+        limits = np.iinfo(dtype.name)
+        if values.dtype.kind in "iu":
+            own = np.iinfo(values.dtype.name)
+            low, high = max(limits.min, own.min), min(limits.max, own.max)
+            return np.asarray(np.clip(values, low, high), dtype)
+        values = values.astype(np.float32 if dtype.itemsize < 4 >= values.itemsize else np.float64)
+        np.copyto(values, 0, where=np.isnan(values))
+        result = np.rint(np.clip(values, limits.min, limits.max, out=values), out=values).astype(
+            dtype
+        )
+        if dtype.itemsize == 8:  # no f64 is the greatest value of 64 bits
+            result[values >= limits.max] = limits.max
+        return result
 
 
 def integer_range(dtype: str) -> tuple[int, int]:

@@ -98,6 +98,11 @@ class Attr:
     deterministic: bool = attrs.field(default=False, converter=_deterministic)
     engine: str | None = attrs.field(default=None, converter=_engine)
 
+    @property
+    def engine_kind(self) -> str:
+        """The engine without a device's number: "cpu", "opencl" or "cuda"."""
+        return (self.engine or "cpu").partition(":")[0]
+
     def __attrs_post_init__(self) -> None:
         if self.deterministic and self.heuristics == "measure":
             raise InvalidArguments(

@@ -8,7 +8,7 @@ from primdispatch.desc.attr import Attr
 from primdispatch.desc.conv import FORWARD
 from primdispatch.desc.memory import format_of
 from primdispatch.desc.tags import parse_tag
-from primdispatch.dispatch.gpu_entries import is_gpu
+from primdispatch.ops.convolution.problem import Grouped
 
 _LISTED = ("winograd", "indirect_gemm", "im2col_gemm")
 _WINOGRAD_MAX_SIZE = 112
@@ -18,15 +18,17 @@ _THREADS = 28  # Winograd's most, and indirect GEMM's least
 
 def applies(p: Problem, attr: Attr) -> bool:
     """The rules are those of its convolution. Other forward operations go by the estimates."""
-    has_rules = p.kind == "convolution" or p.prop_kind not in FORWARD
-    return attr.heuristics == "acl" and has_rules and not is_gpu(attr)
+    if attr.heuristics != "acl" or attr.engine_kind != "cpu" or not isinstance(p, Grouped):
+        return False
+    return p.operation == "convolution" or p.desc.prop_kind not in FORWARD
 
 
 def refusals(algorithm: str, p: Problem, threads: int) -> Iterator[Reason]:
+    assert isinstance(p, Grouped)
     if algorithm == "reference":
         return
-    if p.prop_kind not in FORWARD:
-        yield _rule("prop_kind", p.prop_kind, "forward", fix="pass heuristics='default'")
+    if p.desc.prop_kind not in FORWARD:
+        yield _rule("prop_kind", p.desc.prop_kind, "forward", fix="pass heuristics='default'")
     if algorithm not in _LISTED:
         message = "not in the Arm Compute Library's list"
         fix = "pass heuristics='default'"
@@ -45,7 +47,7 @@ def _rule(
     return heuristic(f"acl_{name}", actual, wanted, message=message, fix=fix)
 
 
-def _shared(p: Problem) -> Iterator[Reason]:
+def _shared(p: Grouped) -> Iterator[Reason]:
     if p.rank != 2:
         yield _rule("rank", p.rank, 2, "2 spatial axes")
     if p.groups != 1:
@@ -59,21 +61,21 @@ def _shared(p: Problem) -> Iterator[Reason]:
         yield _rule(
             "tags", (p.src.tag, p.dst.tag), "equal", "src and dst alike", "use nhwc for both"
         )
-    if stored := format_of(p.weights):
+    if stored := format_of(p.desc.weights):
         first = p.src.layout is Layout.CHANNELS_FIRST
-        ndim = len(p.weights.dims)
+        ndim = len(p.desc.weights.dims)
         in_order = "abx" if first else "abxc" if ndim > p.rank + 2 else "axb"
         if stored != parse_tag(in_order, ndim):
             wanted = "oihw" if first else "ohwi"
             want, fix = f"any, or {wanted} with {p.src.tag}", "give the weights as any"
-            yield _rule("weights_tag", p.weights.tag, wanted, want, fix)
+            yield _rule("weights_tag", p.desc.weights.tag, wanted, want, fix)
 
 
-def _winograd(p: Problem, threads: int) -> Iterator[Reason]:
+def _winograd(p: Grouped, threads: int) -> Iterator[Reason]:
     for name, values in (("strides", p.strides), ("dilation", p.dilation)):
         if values != (1, 1, 1):
             yield _rule(name, p.spatial(values), (1,) * p.rank)
-    if p.algorithm != "auto":
+    if p.desc.algorithm != "auto":
         return
     fix = "pass algorithm='winograd'"
     for name, size in (("ih", p.in_size[1]), ("iw", p.in_size[2])):
@@ -87,7 +89,7 @@ def _winograd(p: Problem, threads: int) -> Iterator[Reason]:
         yield _rule("threads", threads, _THREADS, f"at most {_THREADS}", fix)
 
 
-def _indirect_gemm(p: Problem, threads: int) -> Iterator[Reason]:
+def _indirect_gemm(p: Grouped, threads: int) -> Iterator[Reason]:
     for name, size in (("kh", p.kernel[1]), ("kw", p.kernel[2])):
         if size == 1:
             yield _rule(name, size, 2, "at least 2")

@@ -8,18 +8,14 @@ import attrs
 from primdispatch.core.implementation import GENERATED, Algorithm
 from primdispatch.core.problem import Problem
 from primdispatch.core.reason import Reason, heuristic, unsupported
-from primdispatch.core.types import F32, S32_MAX, S64, itemsize
 from primdispatch.desc import checks
 from primdispatch.desc.attr import ISA_CAPS, Attr
-from primdispatch.desc.memory import Packing, packing_of
-from primdispatch.dispatch.prepared import Prepared
 from primdispatch.errors import InvalidArguments
 from primdispatch.host.executable import may_run_new_code
 from primdispatch.host.isa import ISAS, Isa, host_isas, jit_installed
 
 # NumPy does this much in about a millisecond, and compiling takes a hundred times that.
 TINY_FLOPS = 2_000_000
-_LONGEST_GENERATED_SUM = 256 * F32.longest_running_sum  # kernels keep one level of subtotals
 
 # Codes of the refusals that hold for an executor whatever the algorithm.
 EXECUTOR_CODES = ("isa", "max_isa", "extra", "no_exec", "executor_dtype", "overflow", "tiny")
@@ -36,13 +32,14 @@ class Entry:
 
 
 @functools.cache
-def expand(algorithms: tuple[Algorithm, ...]) -> tuple[Entry, ...]:
+def expand(algorithms: tuple[Algorithm, ...], engine: str) -> tuple[Entry, ...]:
+    """The entries of a list that run on this kind of engine."""
     entries = []
     for algorithm in algorithms:
         for executor in algorithm.executors:
             if executor == GENERATED:
                 entries += [Entry(f"{algorithm.name}:{isa.name}", algorithm, isa) for isa in ISAS]
-            else:
+            elif engine in (executor, "cpu"):
                 entries.append(Entry(f"{algorithm.name}:{executor}", algorithm, None))
     return tuple(entries)
 
@@ -51,7 +48,7 @@ def check_names(entries: tuple[Entry, ...], attr: Attr) -> None:
     algorithms = list(dict.fromkeys(entry.algorithm.name for entry in entries))
     known = [*algorithms, *(entry.name for entry in entries)]
     for argument, name in (("impl", attr.impl), *(("skip", name) for name in attr.skip)):
-        if name is not None and name not in known:
+        if name is not None and known and name not in known:
             raise InvalidArguments(
                 f"{argument} cannot be {checks.shown(name)}{checks.suggestion(name, known)}; "
                 f"choose from {', '.join(algorithms)}, or an entry such as {entries[-1].name}"
@@ -75,50 +72,15 @@ def executor_refusals(isa: Isa | None, p: Problem, attr: Attr) -> Iterator[Reaso
         message = "this process may not make memory executable, which generated code needs"
         fix = "lift the system's rule, such as systemd's MemoryDenyWriteExecute"
         yield unsupported("no_exec", False, True, message=message, fix=fix)
-    if itemsize(p.dst.dtype) == 8 or not (p.is_integer or p.arithmetic is F32):
-        message = "generated code computes in f32, not f64"
-        yield unsupported("executor_dtype", "f64", "f32", message=message, fix="use f32")
-    if p.is_integer and p.sum_bound > S32_MAX:
-        yield overflow(p, "generated code sums in s32", None)
-    if not (p.is_integer or p.reads_only) and p.terms > _LONGEST_GENERATED_SUM:
-        message = f"a sum has {p.terms:,} terms, and its subtotals would drift in generated code"
-        yield unsupported("reduction", p.terms, _LONGEST_GENERATED_SUM, message=message)
     if p.one_call and p.flops < TINY_FLOPS:
         message = f"one call of {p.flops:,} operations is not worth compiling, want {TINY_FLOPS:,}"
-        yield heuristic("tiny", p.flops, TINY_FLOPS, message=message, fix="use plan_conv")
+        yield heuristic("tiny", p.flops, TINY_FLOPS, message=message, fix="use a plan")
 
 
-def problem_refusals(p: Problem, attr: Attr) -> Iterator[Reason]:
-    """What no entry of the list can do."""
-    is_scaled = any(step.constant and step.function != "add" for step in p.steps)
-    if p.is_integer and p.sum_bound > S32_MAX and p.dst.dtype == "s32" and not is_scaled:
-        yield overflow(p, "the result is s32", "pass dst_dtype='f64' or 'f32'")
-
-
-def overflow(p: Problem, cause: str, fix: str | None) -> Reason:
-    message = f"a sum could reach {p.sum_bound:,}, and {cause}"
-    return unsupported("overflow", p.sum_bound, S32_MAX, message=message, fix=fix)
-
-
-def selection_refusals(entry: Entry, p: Problem, attr: Attr) -> Iterator[Reason]:
-    """What the caller's arguments or types have ruled out."""
-    name, kind = entry.algorithm.name, entry.algorithm.kind
+def selection_refusals(entry: Entry, attr: Attr) -> Iterator[Reason]:
+    """What the caller has ruled out."""
     if attr.impl and not entry.is_named(attr.impl):
         message = f"impl={attr.impl!r} forces another entry"
-        yield unsupported("impl", attr.impl, name, message=message, fix="drop impl")
+        yield unsupported("impl", attr.impl, entry.algorithm.name, message=message, fix="drop impl")
     if any(map(entry.is_named, attr.skip)):
         yield unsupported("skip", attr.skip, (), message="skip names it", fix="drop it from skip")
-    if p.arithmetic is S64 and name != "reference":
-        message = "an integer sum could pass 2**53, and it computes in floats"
-        yield unsupported("exactness", "s64", "f64", message=message)
-    if p.algorithm not in ("auto", kind):
-        fix = "pass algorithm='auto'"
-        yield unsupported("algorithm", p.algorithm, "auto", fix=fix)
-
-
-def packing_refusal(p: Problem, packing: Packing) -> Iterator[Reason]:
-    """Weights that are packed already suit only the entries that pack them the same way."""
-    given = packing_of(p.weights)
-    if given is not None and given != Prepared.of(p, packing):
-        message = "the weights are packed for another implementation"
-        yield unsupported("weights_tag", "packed", "any", message=message, fix="give them as any")

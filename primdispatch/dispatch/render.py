@@ -1,14 +1,19 @@
 """Laying out a report once, as styled lines, for plain text, a terminal and a notebook."""
 
+from __future__ import annotations
+
+import abc
 import textwrap
 from collections.abc import Collection, Iterator, Sequence
 from html import escape
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from primdispatch.core.reason import Reason
 from primdispatch.dispatch.entries import EXECUTOR_CODES
-from primdispatch.dispatch.units import duration
-from primdispatch.dispatch.verdict import Verdict
+from primdispatch.units import duration
+
+if TYPE_CHECKING:
+    from primdispatch.dispatch.report import Verdict
 
 Line = list[tuple[str, str]]  # (text, style); the first is the label
 
@@ -45,6 +50,8 @@ def lines(
     result += [[(f"  {label:<9}", "quiet"), (text, "")] for label, text in facts.items()]
     result.append([])
 
+    if not verdicts:
+        return [*result, [("  ", ""), ("this engine has no list for the operation", "refused")]]
     everywhere = [r for r in verdicts[0].reasons if all(r in v.reasons for v in verdicts)]
     groups: dict[object, list[Verdict]] = {}
     own: dict[str, list[Reason]] = {}
@@ -68,7 +75,9 @@ def lines(
 
     listed = {verdict.impl for group in groups.values() for verdict in group}
     shared = list(_shared(verdicts, everywhere, listed))
-    result += [[]] * bool(groups and shared) + shared
+    if groups and shared:
+        result.append([])
+    result += shared
     if outrun := next(filter(_is_outrun, verdicts), None):
         hint = f"to run a slower entry all the same, name it: {outrun.reasons[0].fix}"
         result += [[], [("  ", ""), (hint, "fix")]]
@@ -116,7 +125,9 @@ def _scope(names: Sequence[str], everyone: list[str], reasons: list[Reason]) -> 
     for half in (1, 0):  # whole executors, or else whole algorithms
         *others, last = kinds = list(dict.fromkeys(name.split(":")[half] for name in names))
         if len(kinds) < len(names) == sum(name.split(":")[half] in kinds for name in everyone):
-            return f"every {', '.join(others)}{' and ' * bool(others)}{last} entry"
+            return (
+                f"every {', '.join(others)} and {last} entry" if others else f"every {last} entry"
+            )
     return ""
 
 
@@ -131,7 +142,8 @@ def _wrapped(label: str, label_style: str, names: Sequence[str], style: str) -> 
 
 def _timed(verdict: Verdict, width: int, chosen: bool, measured: bool) -> Line:
     status = "chosen" if chosen else "accepts" if verdict.accepted else "slower"
-    time = "" if verdict.seconds is None else f"{'~' * (not measured)}{duration(verdict.seconds)}"
+    mark = "" if measured else "~"
+    time = "" if verdict.seconds is None else mark + duration(verdict.seconds)
     return [
         (f"  {status:<9}", status),
         (f"{verdict.impl:<{width}}", "chosen" if chosen else "name"),
@@ -151,6 +163,24 @@ def _reasons(reasons: Sequence[Reason], note: str = "", with_fix: bool = True) -
                 line, fix = [(" " * len(kind), "")], fix.lstrip()
             line.append((fix, "fix"))
         yield line
+
+
+class Printable(abc.ABC):
+    """Prints as text, and shows in colour through rich and in a notebook."""
+
+    __slots__ = ()
+
+    @abc.abstractmethod
+    def lines(self) -> list[Line]: ...
+
+    def __repr__(self) -> str:
+        return plain(self.lines())
+
+    def __rich_console__(self, console: Any, options: Any) -> Iterator[Any]:
+        return for_terminal(self.lines(), console, options.max_width)
+
+    def _repr_html_(self) -> str:
+        return html(self.lines())
 
 
 def plain(content: list[Line]) -> str:

@@ -1,5 +1,7 @@
 """The record of one walk down the list."""
 
+from __future__ import annotations
+
 from collections.abc import Iterator
 from typing import Any
 
@@ -9,29 +11,46 @@ from primdispatch.core.implementation import Conf
 from primdispatch.core.problem import Problem
 from primdispatch.core.reason import Reason
 from primdispatch.desc.attr import Attr
-from primdispatch.desc.operation import Desc
-from primdispatch.dispatch import render
-from primdispatch.dispatch.facts import facts
-from primdispatch.dispatch.verdict import Verdict
-from primdispatch.gpu.conf import GpuConf
+from primdispatch.dispatch import acl, render
+from primdispatch.host.gpu import Gpu
+
+
+@attrs.frozen
+class Verdict:
+    """One entry's answer. `seconds` is the estimated or measured time of a call, if it can run."""
+
+    impl: str
+    reasons: tuple[Reason, ...]
+    waived: tuple[Reason, ...] = ()  # heuristic refusals that `impl` overrode
+    seconds: float | None = None
+    summary: str = ""
+
+    @property
+    def accepted(self) -> bool:
+        return not self.reasons
 
 
 @attrs.frozen(repr=False)
-class Report:
+class Report(render.Printable):
     """The normalised problem and every entry's verdict. Print it, or show it in a notebook."""
 
-    desc: Desc
     attr: Attr
     verdicts: tuple[Verdict, ...]
     measured: frozenset[str]  # the entries whose `seconds` is a timing, not an estimate
     _problem: Problem
     _threads: int
     _conf: Conf | None = attrs.field(eq=False)  # the chosen entry's
+    _gpu: Gpu | None = None
+
+    @property
+    def desc(self) -> Any:
+        """The problem's descriptor, if its operation has one."""
+        return getattr(self._problem, "desc", None)
 
     @property
     def problem(self) -> str:
-        """The sizes as a benchdnn descriptor."""
-        return str(self.desc)
+        """The sizes in one line, such as a benchdnn descriptor."""
+        return self._problem.title
 
     @property
     def chosen(self) -> str | None:
@@ -41,14 +60,10 @@ class Report:
     @property
     def source(self) -> str | None:
         """The chosen GPU kernel, in OpenCL C, CUDA C or Triton. None on the CPU."""
-        return self._conf.program().source if isinstance(self._conf, GpuConf) else None
+        return self._conf.source() if self._conf and self._conf.source else None
 
     def to_dict(self) -> dict[str, Any]:
         """Plain values, ready for `json.dumps`."""
-
-        def listed(reasons: tuple[Reason, ...]) -> list[dict[str, Any]]:
-            return [attrs.asdict(reason) for reason in reasons]
-
         return {
             "problem": self.problem,
             "normalised": self._facts(),
@@ -57,8 +72,8 @@ class Report:
                 {
                     "impl": verdict.impl,
                     "accepted": verdict.accepted,
-                    "reasons": listed(verdict.reasons),
-                    "waived": listed(verdict.waived),
+                    "reasons": list(map(attrs.asdict, verdict.reasons)),
+                    "waived": list(map(attrs.asdict, verdict.waived)),
                     "seconds": verdict.seconds,
                     "measured": verdict.impl in self.measured,
                     "summary": verdict.summary,
@@ -67,18 +82,24 @@ class Report:
             ],
         }
 
-    def __repr__(self) -> str:
-        return render.plain(self._lines())
-
-    def __rich_console__(self, console: Any, options: Any) -> Iterator[Any]:
-        return render.for_terminal(self._lines(), console, options.max_width)
-
-    def _repr_html_(self) -> str:
-        return render.html(self._lines())
+    def lines(self) -> list[render.Line]:
+        return render.lines(self.problem, self._facts(), self.verdicts, self.chosen, self.measured)
 
     def _facts(self) -> dict[str, str]:
-        fpmath = self._conf.fpmath if self._conf else "strict"
-        return facts(self.desc, self.attr, self._problem, self._threads, fpmath)
+        p, attr = self._problem, self.attr
+        facts = p.facts(attr, self._conf)
+        if attr.heuristics == "acl" and not acl.applies(p, attr):
+            subject = p.operation if attr.engine_kind == "cpu" else "GPU"
+            note = f"heuristics acl has no rules for a {subject}, so the estimates decide"
+            facts["changed"] = "; ".join(filter(None, (note, facts.get("changed"))))
+        options = filter(None, (facts.pop("dispatch", ""), *self._options()))
+        facts |= {"device": self._gpu.name if self._gpu else "", "dispatch": ", ".join(options)}
+        return {label: text for label, text in facts.items() if text}
 
-    def _lines(self) -> list[render.Line]:
-        return render.lines(self.problem, self._facts(), self.verdicts, self.chosen, self.measured)
+    def _options(self) -> Iterator[str]:
+        yield f"heuristics {self.attr.heuristics}"
+        if self.attr.engine_kind == "cpu":
+            yield "1 thread" if self._threads == 1 else f"{self._threads} threads"
+        for name in ("impl", "skip", "max_isa", "max_scratch", "deterministic", "engine"):
+            if (value := getattr(self.attr, name)) != getattr(Attr(), name):
+                yield f"{name}={value!r}"

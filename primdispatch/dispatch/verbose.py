@@ -8,7 +8,7 @@ from typing import ParamSpec, TypeVar
 
 from primdispatch.desc import checks
 from primdispatch.dispatch.report import Report
-from primdispatch.dispatch.units import duration
+from primdispatch.units import duration
 
 P = ParamSpec("P")
 T = TypeVar("T")

@@ -1,7 +1,6 @@
 """The ordered lists: specialists first, the reference last."""
 
 from primdispatch.core.implementation import Algorithm
-from primdispatch.core.problem import Problem
 from primdispatch.impls import (
     col2im_gemm,
     depthwise,
@@ -14,6 +13,7 @@ from primdispatch.impls import (
     on_gpu,
     planar,
     pointwise,
+    pooling,
     reference,
     subpixel,
     weights_gradient,
@@ -30,7 +30,7 @@ CONVOLUTION = (
     pointwise.ALGORITHM,
     indirect_gemm.ALGORITHM,
     im2col_gemm.ALGORITHM,
-    reference.ALGORITHM,
+    reference.CONVOLUTION,
 )
 DECONVOLUTION = (
     phased(planar.ALGORITHM),
@@ -40,27 +40,33 @@ DECONVOLUTION = (
     phased(fft.ALGORITHM),
     subpixel.ALGORITHM,
     col2im_gemm.ALGORITHM,
-    reference.ALGORITHM,
+    reference.CONVOLUTION,
 )
 MATMUL = (
     gemv.ALGORITHM,
     matmul_gemm.ALGORITHM,
-    reference.ALGORITHM,
+    reference.MATMUL,
 )
+
 WEIGHTS_GRADIENT = (
     weights_gradient.DEPTHWISE,
     weights_gradient.GEMM,
-    reference.ALGORITHM,
+    weights_gradient.REFERENCE,
 )
+POOLING = (pooling.ALGORITHM, pooling.REFERENCE)
+
+# By operation and kind of engine.
+LISTS: dict[tuple[str, str], tuple[Algorithm, ...]] = {
+    ("convolution", "cpu"): CONVOLUTION,
+    ("convolution", "gpu"): on_gpu.CONVOLUTION,
+    ("deconvolution", "cpu"): DECONVOLUTION,
+    ("deconvolution", "gpu"): on_gpu.DECONVOLUTION,
+    ("matmul", "cpu"): MATMUL,
+    ("matmul", "gpu"): on_gpu.MATMUL,
+    ("weights_gradient", "cpu"): WEIGHTS_GRADIENT,
+    ("pooling", "cpu"): POOLING,
+}
 
 
-def algorithms_for(p: Problem, engine: str | None) -> tuple[Algorithm, ...]:
-    """The gradient of the data is a deconvolution or a convolution, and takes that list."""
-    if engine and engine != "cpu":
-        return on_gpu.algorithms_for(p.kind, engine.partition(":")[0])
-    return {
-        "convolution": CONVOLUTION,
-        "deconvolution": DECONVOLUTION,
-        "matmul": MATMUL,
-        "weights_gradient": WEIGHTS_GRADIENT,
-    }[p.kind]
+def algorithms_for(operation: str, engine: str) -> tuple[Algorithm, ...]:
+    return LISTS.get((operation, "cpu" if engine == "cpu" else "gpu"), ())

@@ -10,35 +10,39 @@ from collections.abc import Iterator
 import attrs
 import numpy as np
 
-from primdispatch.arrays import gemm
-from primdispatch.arrays.buffers import Shape, shaped
-from primdispatch.arrays.executor import Band, NumpyExecutor, permuted
-from primdispatch.arrays.windows import gather, numpy_copy, without_unread_cells
+from primdispatch.backends.numpy import gemm
+from primdispatch.backends.numpy.buffers import shaped
+from primdispatch.backends.numpy.calls import copy_call
+from primdispatch.backends.numpy.executor import Band, NumpyExecutor
+from primdispatch.backends.numpy.packing import Permuted
+from primdispatch.backends.numpy.windows import gather, without_unread_cells
 from primdispatch.core.counting import ceil_div
-from primdispatch.core.implementation import Algorithm, Call, Conf, Target
-from primdispatch.core.problem import Extent, Problem
+from primdispatch.core.implementation import Algorithm, Conf, Target
+from primdispatch.core.program import Call
 from primdispatch.core.reason import Refusal
+from primdispatch.core.strides import Shape
 from primdispatch.core.types import running_sum_refusals
-from primdispatch.desc.dtypes import Array
+from primdispatch.core.view import View
+from primdispatch.ops.convolution.problem import Convolution
 
 
-def _taps_at_once(p: Problem) -> list[int]:
+def _taps_at_once(p: Convolution) -> list[int]:
     """On each axis, so many neighbouring taps never land on the same output."""
     return [min(k, ceil_div(s, d)) for k, s, d in zip(p.kernel, p.strides, p.dilation, strict=True)]
 
 
-def _additions(p: Problem) -> int:
+def _additions(p: Convolution) -> int:
     return math.prod(map(ceil_div, p.kernel, _taps_at_once(p)))
 
 
-def _untrimmed(p: Problem, in_size: tuple[int, ...]) -> list[int]:
+def _untrimmed(p: Convolution, in_size: tuple[int, ...]) -> list[int]:
     return [max(0, n - 1) * p.strides[axis] + p.span(axis) for axis, n in enumerate(in_size)]
 
 
 @attrs.frozen
 class _Executor(NumpyExecutor):
-    def buffers(self, p: Problem, extent: Extent) -> list[Shape]:
-        source = p.window_extent(extent)
+    def buffers(self, p: Convolution, extent: Shape) -> list[Shape]:
+        source = p.source_extent(extent)
         patches = math.prod(source) * p.out_channels * p.taps
         return [
             (math.prod(source) * p.in_channels,),
@@ -47,13 +51,13 @@ class _Executor(NumpyExecutor):
             (source[0] * math.prod(_untrimmed(p, source[1:])) * p.out_channels,),
         ]
 
-    def multiply(self, p: Problem, band: Band, buffers: list[Array]) -> Iterator[Call]:
+    def multiply(self, p: Convolution, band: Band, buffers: list[View]) -> Iterator[Call]:
         src, p = without_unread_cells(band.src, p)
         if not src.size:
             yield np.ndarray.fill, band.sums, 0
             return
         rows = shaped(buffers[0], (p.groups, *src.shape[:4], p.ic))
-        yield numpy_copy(rows, np.moveaxis(src.reshape(*src.shape[:4], p.groups, p.ic), 4, 0))
+        yield copy_call(rows, src.reshape(*src.shape[:4], p.groups, p.ic).moveaxis(4, 0))
         rows = rows.reshape(p.groups, -1, p.ic)
         patches = shaped(buffers[1], (p.groups, rows.shape[1], p.taps * p.oc))
         weights = band.weights.reshape(p.groups, 1, p.ic, -1)
@@ -65,7 +69,7 @@ class _Executor(NumpyExecutor):
         size = _untrimmed(p, p.in_size)
         fit_together = p.kernel == p.strides and p.dilation == (1, 1, 1)
         if fit_together and not any(p.pad_l) and tuple(size) == p.out_size:
-            yield numpy_copy(band.sums.reshape(patches.shape), patches)
+            yield copy_call(band.sums.reshape(*patches.shape), patches)
             return
         whole = shaped(buffers[3], (p.batch, *size, p.out_channels))
         yield np.ndarray.fill, whole, 0
@@ -74,7 +78,7 @@ class _Executor(NumpyExecutor):
             step * n for step, *both in zip(space, p.strides, p.dilation, strict=True) for n in both
         )
         strides = (image, *steps, channel * p.oc, channel)
-        landings = np.ndarray(patches.shape, whole.dtype, whole, 0, strides)
+        landings = whole.strided(patches.shape, strides)
         axes = zip(p.kernel, _taps_at_once(p), strict=True)
         for z, y, x in itertools.product(
             *([slice(k, k + n) for k in range(0, taps, n)] for taps, n in axes)
@@ -82,10 +86,10 @@ class _Executor(NumpyExecutor):
             target = landings[:, :, z, :, y, :, x]
             yield np.add, target, patches[:, :, z, :, y, :, x], target
         kept = tuple(range(pad, pad + n) for pad, n in zip(p.pad_l, p.out_size, strict=True))
-        yield from gather(band.sums, whole, slice(None), kept)
+        yield from gather(band.sums, whole, kept)
 
 
-def init_conf(p: Problem, target: Target) -> Conf | Refusal:
+def init_conf(p: Convolution, target: Target) -> Conf | Refusal:
     additions = _additions(p)
     if not p.is_integer and (reasons := tuple(running_sum_refusals(additions, p.arithmetic))):
         return reasons
@@ -98,7 +102,7 @@ def init_conf(p: Problem, target: Target) -> Conf | Refusal:
         p,
         target,
         f"BLAS, then patches of {p.taps * p.oc} values",
-        permuted(p, "gidhwo"),
+        Permuted.of(p, "gidhwo"),
         gemm.with_copies(work, p, copied, calls=16 + 3 * additions),
         band_multiple=p.strides,
     )

@@ -9,16 +9,20 @@ from collections.abc import Iterator
 import attrs
 import numpy as np
 
-from primdispatch.arrays.buffers import Shape
-from primdispatch.arrays.executor import Band, NumpyExecutor, permuted
-from primdispatch.arrays.windows import padded, sliding
+from primdispatch.backends.cpu.kernels.channelwise import channelwise_conf
+from primdispatch.backends.numpy.executor import Band, NumpyExecutor
+from primdispatch.backends.numpy.packing import Permuted
+from primdispatch.backends.numpy.windows import padded, sliding
 from primdispatch.core.cost import Work
-from primdispatch.core.implementation import GENERATED, Algorithm, Call, Conf, Target
-from primdispatch.core.problem import Extent, Layout, Problem
+from primdispatch.core.implementation import GENERATED, Algorithm, Conf, Target
+from primdispatch.core.problem import Layout
+from primdispatch.core.program import Call
 from primdispatch.core.reason import Reason, Refusal, unsupported
+from primdispatch.core.strides import Shape
 from primdispatch.core.types import float_lane_refusals, running_sum_refusals
+from primdispatch.core.view import View
 from primdispatch.desc.dtypes import Array
-from primdispatch.kernels.channelwise import channelwise_conf
+from primdispatch.ops.convolution.problem import Convolution
 
 _ROW_ELEMENTS = 2048
 
@@ -27,22 +31,22 @@ _ROW_ELEMENTS = 2048
 class _NumpyExecutor(NumpyExecutor):
     """`einsum` multiplies and adds in one pass, which is quick as long as its rows are long."""
 
-    def buffers(self, p: Problem, extent: Extent) -> list[Shape]:
-        return [self.data_shape(p.window_extent(extent), p.groups)]
+    def buffers(self, p: Convolution, extent: Shape) -> list[Shape]:
+        return [self.data_shape(p.source_extent(extent), p.groups)]
 
-    def temporary_bytes(self, p: Problem, extent: Extent) -> int:
+    def temporary_bytes(self, p: Convolution, extent: Shape) -> int:
         return p.taps * min(_ROW_ELEMENTS, extent[3] * p.groups) * p.arithmetic.itemsize
 
-    def multiply(self, p: Problem, band: Band, buffers: list[Array]) -> Iterator[Call]:
+    def multiply(self, p: Convolution, band: Band, buffers: list[View]) -> Iterator[Call]:
         src, weights, _, sums = band
         yield from padded(self.as_data(buffers[0]), src, p)
-        windows = sliding(self.as_data(buffers[0]), p.out_size, p)
+        windows = sliding(self.as_data(buffers[0]), p)
         weights = weights.reshape(p.oc, *p.kernel, p.groups)
         sums = sums.reshape(*p.extent, p.groups, p.oc)
         for multiple, taps in enumerate(weights):
             yield self._filter, p, windows, taps, sums[..., multiple]
 
-    def _filter(self, p: Problem, windows: Array, taps: Array, sums: Array) -> None:
+    def _filter(self, p: Convolution, windows: Array, taps: Array, sums: Array) -> None:
         width, merged = p.out_size[2], min(p.out_size[2], _ROW_ELEMENTS // p.groups)
         if self.layout is Layout.CHANNELS_FIRST or p.strides[2] > 1 or p.oc > 1 or merged < 2:
             np.einsum("ndhwzyxc,zyxc->ndhwc", windows, taps, out=sums)
@@ -55,7 +59,7 @@ class _NumpyExecutor(NumpyExecutor):
             np.einsum("ndhwzyxc,zyxwc->ndhwc", windows[:, :, :, part], row, out=sums[:, :, :, part])
 
 
-def _numpy_conf(p: Problem, target: Target) -> Conf:
+def _numpy_conf(p: Convolution, target: Target) -> Conf:
     layout = p.dst.layout or Layout.CHANNELS_LAST
     if layout is Layout.CHANNELS_FIRST:
         run = p.out_size[2] if p.strides[2] == 1 else 8
@@ -64,11 +68,11 @@ def _numpy_conf(p: Problem, target: Target) -> Conf:
     elements = 2 * p.src_elements + p.dst_elements * p.taps * (0.8 + 30 / run)
     work = Work(numpy_bytes=elements * p.arithmetic.itemsize, calls=14 + 6 * p.oc)
     return _NumpyExecutor(layout=layout).conf(
-        p, target, "einsum over sliding windows", permuted(p, "oidhwg"), work
+        p, target, "einsum over sliding windows", Permuted.of(p, "oidhwg"), work
     )
 
 
-def _refusals(p: Problem, target: Target) -> Iterator[Reason]:
+def _refusals(p: Convolution, target: Target) -> Iterator[Reason]:
     if p.ic != 1:
         yield unsupported("ic_per_group", p.ic, 1, message=f"a group has {p.ic} inputs, want 1")
     if not p.is_integer:
@@ -77,7 +81,7 @@ def _refusals(p: Problem, target: Target) -> Iterator[Reason]:
         yield from float_lane_refusals(p.sum_bound)
 
 
-def init_conf(p: Problem, target: Target) -> Conf | Refusal:
+def init_conf(p: Convolution, target: Target) -> Conf | Refusal:
     if reasons := tuple(_refusals(p, target)):
         return reasons
     return channelwise_conf(p, target, target.isa) if target.isa else _numpy_conf(p, target)

@@ -13,23 +13,27 @@ from typing import cast
 
 import attrs
 
-from primdispatch.arrays.buffers import Shape, as_data, carve, carved_bytes
-from primdispatch.arrays.parts import Parts, packing_work
-from primdispatch.arrays.windows import numpy_copy
+from primdispatch.backends.cpu.kernels.interleaving import PartsExecutor
+from primdispatch.backends.numpy.calls import copy_call
 from primdispatch.core.cost import Work, total
-from primdispatch.core.counting import ceil_div
-from primdispatch.core.implementation import Algorithm, Call, Conf, Runner, Target
-from primdispatch.core.phases import convolution_of, single_parts
-from primdispatch.core.problem import Extent, Problem, Triple
+from primdispatch.core.counting import CACHE_LINE, ceil_div, round_up
+from primdispatch.core.implementation import Algorithm, Conf, Target
+from primdispatch.core.problem import Layout, Views
+from primdispatch.core.program import Step
 from primdispatch.core.reason import Reason, Refusal, unsupported
+from primdispatch.core.strides import Shape
 from primdispatch.core.types import itemsize
-from primdispatch.desc.dtypes import Array
-from primdispatch.kernels.interleaving import PartsExecutor
+from primdispatch.core.view import Form, View
+from primdispatch.desc.dtypes import NUMPY_DTYPES
+from primdispatch.ops.convolution.parts import Parts, packing_work
+from primdispatch.ops.convolution.phases import convolution_of, single_parts
+from primdispatch.ops.convolution.problem import Convolution
+from primdispatch.ops.window import Triple, triple
 
 _MAX_PHASES = 64
 
 
-def _blocks(p: Problem, size: Sequence[int]) -> Triple:
+def _blocks(p: Convolution, size: Sequence[int]) -> Triple:
     """Every phase computes as many, so that they share buffers and kernels."""
     return cast(Triple, tuple(map(ceil_div, size, p.strides)))
 
@@ -37,70 +41,49 @@ def _blocks(p: Problem, size: Sequence[int]) -> Triple:
 @attrs.frozen
 class _Executor:
     packing: Parts
-    phases: tuple[tuple[Problem, Conf], ...]
+    phases: tuple[tuple[Convolution, Conf], ...]
 
-    def scratch_bytes(self, p: Problem, extent: Extent, threads: int) -> int:
+    def scratch_bytes(self, p: Convolution, extent: Shape, threads: int) -> int:
         blocks = (extent[0], *_blocks(p, extent[1:]))
         distinct = {id(conf): (conv, conf) for conv, conf in self.phases}.values()
         own = max(conf.executor.scratch_bytes(conv, blocks, threads) for conv, conf in distinct)
-        return own + carved_bytes(self._buffers(p, blocks), 1)
+        return own + sum(self._buffers(p, blocks).values())
 
-    def build(self, p: Problem, threads: int) -> Runner:
-        runners = []
-        for part, (_, conf) in zip(self.packing.parts, self.phases, strict=True):
+    def steps(self, p: Convolution, views: Views, scratch: View, threads: int) -> Iterator[Step]:
+        blocks, layout = (p.batch, *_blocks(p, p.out_size)), self.phases[0][1].dst_layout
+        order, dense, used = (layout or Layout.CHANNELS_LAST).order(5), {}, 0
+        for name, nbytes in self._buffers(p, blocks).items():
+            dtype = NUMPY_DTYPES[p.roles[name].dtype]
+            dense[name] = scratch.holding(Form.dense((*blocks, p.out_channels), dtype, order), used)
+            used += nbytes
+        for index, (part, (_, conf)) in enumerate(
+            zip(self.packing.parts, self.phases, strict=True)
+        ):
             conv, origin = convolution_of(p, part)
             conv = attrs.evolve(conv, out_size=_blocks(p, p.out_size))
-            runners.append((conf.executor.build(conv, threads), origin))
-        if len(runners) == 1 and self.packing.size == self.packing.packings[0].size:
-            return runners[0][0]
-        return functools.partial(self._run, p, runners)
-
-    def _buffers(self, p: Problem, blocks: Extent) -> list[Shape]:
-        """Of bytes, for a phase's result and for its share of each full operand."""
-        dtypes = (p.dst.dtype, *(step.dtype for step in p.operand_steps if step.dtype))
-        count = math.prod(blocks) * p.out_channels * (len(self.phases) > 1)
-        return [(count * itemsize(dtype),) for dtype in dtypes]
-
-    def _run(
-        self,
-        p: Problem,
-        runners: list[tuple[Runner, Triple]],
-        src: Array,
-        weights: Array,
-        bias: Array | None,
-        dst: Array,
-        operands: Sequence[Array],
-        scratch: Array,
-    ) -> Iterator[Call]:
-        if len(runners) == 1:
-            yield from runners[0][0](
-                src, self.packing.piece(weights, 0), bias, dst, operands, scratch
-            )
-            return
-        blocks, layout = (p.batch, *_blocks(p, p.out_size)), self.phases[0][1].dst_layout
-        sizes, shape = self._buffers(p, blocks), (*blocks, p.out_channels)
-        memory = iter(carve(scratch, sizes, scratch.dtype))
-        result, dense = as_data(next(memory), shape, layout, p.dst.dtype), list(operands)
-        inputs = [(result, dst)] * p.reads_dst
-        for at, step in enumerate(p.operand_steps):
-            if step.dtype:
-                dense[at] = as_data(next(memory), shape, layout, step.dtype)
-                inputs.append((dense[at], operands[at]))
-        scratch = scratch[carved_bytes(sizes, 1) :]
-
-        for index, (run, origin) in enumerate(runners):
             pixels = (slice(None), *map(slice, origin, p.out_size, p.strides))
-            if (target := dst[pixels]).size:
-                real = tuple(map(slice, target.shape))
-                for buffer, values in inputs:
-                    yield numpy_copy(buffer[real], values[pixels])
-                yield from run(
-                    src, self.packing.piece(weights, index), bias, result, dense, scratch
-                )
-                yield numpy_copy(target, result[real])
+            if not (target := views["dst"][pixels]).size:
+                continue
+            real = tuple(map(slice, target.shape))
+            for name, buffer in dense.items():
+                if p.roles[name].is_read:
+                    yield copy_call(buffer[real], views[name][pixels])
+            own = {**views, **dense, "weights": self.packing.piece(views["weights"], index)}
+            yield from conf.executor.steps(conv, own, scratch[used:], threads)
+            if dense:
+                yield copy_call(target, dense["dst"][real])
+
+    def _buffers(self, p: Convolution, blocks: Shape) -> dict[str, int]:
+        """The bytes for a phase's result, and for its share of each full operand."""
+        count = math.prod(blocks) * p.out_channels
+        return {
+            name: round_up(count * itemsize(role.dtype), CACHE_LINE)
+            for name, role in p.roles.items()
+            if role.side == "dst" and len(self.phases) > 1
+        }
 
 
-def _refusals(p: Problem) -> Iterator[Reason]:
+def _refusals(p: Convolution) -> Iterator[Reason]:
     if (count := math.prod(p.strides)) > _MAX_PHASES:
         message = f"the stride has {count:,} phases, want at most {_MAX_PHASES}"
         yield unsupported("phases", count, _MAX_PHASES, message=message)
@@ -110,10 +93,10 @@ def _refusals(p: Problem) -> Iterator[Reason]:
         yield unsupported("gaps", p.spatial(p.strides), p.spatial(p.kernel), message=message)
 
 
-def _init_conf(inner: Algorithm, p: Problem, target: Target) -> Conf | Refusal:
+def _init_conf(inner: Algorithm, p: Convolution, target: Target) -> Conf | Refusal:
     reasons = {reason.code: reason for reason in _refusals(p)}
     parts = single_parts(p) if not reasons else []
-    answers: dict[Triple, tuple[Problem, Conf | Refusal]] = {}  # by the phase's kernel
+    answers: dict[Triple, tuple[Convolution, Conf | Refusal]] = {}  # by the phase's kernel
     phases = []
     for part in parts:
         taps = cast(Triple, tuple(run.taps for run in part))
@@ -145,11 +128,11 @@ def _init_conf(inner: Algorithm, p: Problem, target: Target) -> Conf | Refusal:
         conf,
         summary=f"{len(parts)} phases; {first.summary}",
         work=total([conf.work for conf in confs]),
-        band_multiple=cast(Triple, tuple(map(operator.mul, first.band_multiple, p.strides))),
+        band_multiple=triple(map(operator.mul, triple(first.band_multiple), p.strides)),
     )
     if first.interleaves:
         return attrs.evolve(conf, executor=PartsExecutor.of(packing, confs))
-    copies = 1 + p.reads_dst + sum(step.source == "full" for step in p.steps)
+    copies = 1 + len([role for role in p.roles.values() if role.side == "dst" and role.is_read])
     copied = copies * p.dst_elements * (2 * itemsize(p.dst.dtype) + 56 / p.out_channels)
     work = total([conf.work, Work(numpy_bytes=copied, calls=6 * len(parts))])
     return attrs.evolve(conf, work=work, dst_layout=None)

@@ -7,7 +7,7 @@ import attrs
 import torch
 
 import primdispatch as pdx
-from primdispatch.api.inputs import as_array, as_tensor
+from primdispatch.api.arrays import as_array, as_tensor
 from primdispatch.desc.attr import attr_from_keywords
 from primdispatch.desc.dtypes import Array
 from primdispatch.desc.post_ops import PostOp

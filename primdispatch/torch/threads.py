@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from primdispatch.jit import openmp
+from primdispatch.backends.cpu.jit import openmp
 
 
 def runtime() -> openmp.Runtime | None:

@@ -11,15 +11,17 @@ from typing import cast
 
 import attrs
 
-from primdispatch.arrays import gemm
+from primdispatch.backends.numpy import gemm
 from primdispatch.core.cost import Work
 from primdispatch.core.counting import ceil_div, round_up
 from primdispatch.core.implementation import Algorithm, Conf, Target
-from primdispatch.core.problem import Problem, Triple
+from primdispatch.core.problem import Problem as Problem
 from primdispatch.core.reason import Reason, Refusal, unsupported
 from primdispatch.core.types import inexact_refusals
 from primdispatch.impls.fft.executor import Executor
 from primdispatch.impls.fft.spectra import Spectra
+from primdispatch.ops.convolution.problem import Convolution
+from primdispatch.ops.window import Triple
 
 _MAX_SPECTRA_BYTES = 1 << 30
 _FEW_TAPS = 16  # below this it never wins, so the search for its best block is saved
@@ -30,7 +32,7 @@ _WINDOWS_OF_SCRATCH = 500  # blocks of three spans take this much in 3-D
 _LENGTHS = sorted(odd << bits for odd in (1, 3, 5, 9, 15) for bits in range(90))
 
 
-def _block(p: Problem, growth: float) -> tuple[Triple, Triple]:
+def _block(p: Convolution, growth: float) -> tuple[Triple, Triple]:
     """Lengths that cut each axis evenly, the width into pairs, and the outputs that they give."""
     lengths, outputs = [], []
     for axis, size in enumerate(p.out_size):
@@ -43,7 +45,7 @@ def _block(p: Problem, growth: float) -> tuple[Triple, Triple]:
     return cast(Triple, tuple(lengths)), cast(Triple, tuple(outputs))
 
 
-def _conf(p: Problem, target: Target, lengths: Triple, outputs: Triple) -> Conf:
+def _conf(p: Convolution, target: Target, lengths: Triple, outputs: Triple) -> Conf:
     packing = Spectra(p.weights_shape, p.arithmetic.name, lengths, p.dilation)
     executor = Executor(layout=gemm.native_layout(p), packing=packing, outputs=outputs)
     grid, points = math.prod(executor.grid(p.extent)) // 2, packing.points
@@ -73,23 +75,24 @@ def _conf(p: Problem, target: Target, lengths: Triple, outputs: Triple) -> Conf:
     return attrs.evolve(conf, packing_work=attrs.evolve(transforms, calls=20 * p.ic))
 
 
-def _confs(p: Problem, target: Target, growths: Sequence[float]) -> list[Conf]:
+def _confs(p: Convolution, target: Target, growths: Sequence[float]) -> list[Conf]:
     blocks = dict.fromkeys(_block(p, growth) for growth in growths)
     return [_conf(p, target, *block) for block in blocks]
 
 
-def _spectra_bytes(p: Problem, conf: Conf) -> int:
+def _spectra_bytes(p: Convolution, conf: Conf) -> int:
+    assert conf.packing
     return conf.packing.size * p.arithmetic.itemsize
 
 
-def _refusals(p: Problem) -> Iterator[Reason]:
+def _refusals(p: Convolution) -> Iterator[Reason]:
     if p.taps == 1:
         yield unsupported("kernel", 1, 2, message="the kernel has 1 tap, want more")
     if p.is_integer:
         yield from inexact_refusals(p.src.dtype)
 
 
-def init_conf(p: Problem, target: Target) -> Conf | Refusal:
+def init_conf(p: Convolution, target: Target) -> Conf | Refusal:
     if reasons := tuple(_refusals(p)):
         return reasons
     growths = _GROWTHS if p.taps >= _FEW_TAPS else _GROWTHS[:1]
@@ -118,7 +121,7 @@ def init_conf(p: Problem, target: Target) -> Conf | Refusal:
     if not choices and not target.scratch_may_grow:
         tight = _confs(p, target, _TIGHT_GROWTHS)
         choices = fitting(tight) or tight[:1]
-    return min(choices or confs[:1], key=lambda conf: conf.seconds(p, None))
+    return min(choices or confs[:1], key=lambda conf: conf.seconds(p, target))
 
 
 ALGORITHM = Algorithm("fft", ("scipy",), init_conf, kind="fft")

@@ -16,10 +16,11 @@ import math
 import attrs
 import numpy as np
 
-from primdispatch.arrays.guards import is_whole, sums_at, window_max
-from primdispatch.core.problem import Problem, Triple
+from primdispatch.backends.numpy.guards import is_whole, sums_at, window_max
 from primdispatch.desc.dtypes import Array
 from primdispatch.impls.fft.spectra import Spectra, Weights, noise
+from primdispatch.ops.convolution.problem import Convolution
+from primdispatch.ops.window import Triple
 
 ARRAYS_ALIVE = 9  # of a block's size, for each of its input and output channels
 
@@ -31,7 +32,7 @@ _TRANSFORM_POINT, _GATHERED_VALUE, _PRODUCT, _SCATTERED_CELL = 10, 3, 0.1, 40_00
 class Careful:
     """Blocks of one group. Cells are (block, ic, *lengths), and sums (block, oc, *outputs)."""
 
-    p: Problem
+    p: Convolution
     packing: Spectra
     outputs: Triple
     weights: Weights

@@ -13,17 +13,20 @@ from collections.abc import Iterator
 import attrs
 import numpy as np
 
-from primdispatch.arrays.buffers import Shape, shaped
-from primdispatch.arrays.direct import direct_sums
-from primdispatch.arrays.executor import Band, NumpyExecutor
-from primdispatch.arrays.guards import is_whole, window_max
-from primdispatch.arrays.windows import padded
+from primdispatch.backends.numpy.buffers import shaped
+from primdispatch.backends.numpy.direct import direct_sums
+from primdispatch.backends.numpy.executor import Band, NumpyExecutor
+from primdispatch.backends.numpy.guards import is_whole, window_max
+from primdispatch.backends.numpy.windows import padded
 from primdispatch.core.counting import ceil_div
-from primdispatch.core.implementation import Call
-from primdispatch.core.problem import Extent, Problem, Triple
+from primdispatch.core.program import Call
+from primdispatch.core.strides import Shape
+from primdispatch.core.view import View
 from primdispatch.desc.dtypes import Array
 from primdispatch.impls.fft.careful import ARRAYS_ALIVE, Careful
 from primdispatch.impls.fft.spectra import Spectra, Weights, as_complex, noise
+from primdispatch.ops.convolution.problem import Convolution
+from primdispatch.ops.window import Triple
 
 _CAREFUL_SHARE = 8  # of a band's blocks, at most one in so many is treated carefully at once
 
@@ -33,12 +36,12 @@ class Executor(NumpyExecutor):
     packing: Spectra
     outputs: Triple  # of one block
 
-    def grid(self, extent: Extent) -> Triple:
+    def grid(self, extent: Shape) -> Triple:
         """The count of blocks. Along the width they come in pairs."""
         depth, height, width = map(ceil_div, extent[1:], self.outputs)
         return depth, height, width + width % 2
 
-    def buffers(self, p: Problem, extent: Extent) -> list[Shape]:
+    def buffers(self, p: Convolution, extent: Shape) -> list[Shape]:
         axes = zip(self.grid(extent), self.outputs, p.strides, self.packing.lengths, strict=True)
         sizes = ((count - 1) * outputs * stride + length for count, outputs, stride, length in axes)
         values = extent[0] * math.prod(self.grid(extent)) * self.packing.points
@@ -47,17 +50,17 @@ class Executor(NumpyExecutor):
         counts = (most, p.out_channels, spare)
         return [(extent[0], p.in_channels, *sizes), *((count * values,) for count in counts)]
 
-    def temporary_bytes(self, p: Problem, extent: Extent) -> int:
+    def temporary_bytes(self, p: Convolution, extent: Shape) -> int:
         maps = 3 * math.prod(self.buffers(p, extent)[0]) // p.ic
         careful = self._careful_blocks(extent) * self.packing.points * (p.ic + p.oc) * ARRAYS_ALIVE
         return max(maps, careful) * p.arithmetic.itemsize
 
-    def multiply(self, p: Problem, band: Band, buffers: list[Array]) -> Iterator[Call]:
+    def multiply(self, p: Convolution, band: Band, buffers: list[View]) -> Iterator[Call]:
         yield from padded(buffers[0].transpose(0, 2, 3, 4, 1), band.src, p)
         yield self._convolve, p, band.src, band.weights, band.sums, *buffers
 
     def _convolve(
-        self, p: Problem, src: Array, packed: Array, sums: Array, source: Array, *flat: Array
+        self, p: Convolution, src: Array, packed: Array, sums: Array, source: Array, *flat: Array
     ) -> None:
         weights = self.packing.unpacked(packed)
         if math.isinf(weights.norm):  # their spectra are NaN
@@ -80,7 +83,7 @@ class Executor(NumpyExecutor):
         _copy_channels(sums, planes[:, :, : p.out_size[0], : p.out_size[1], : p.out_size[2]])
 
     def _doubts(
-        self, p: Problem, weights: Weights, rounds: bool, source: Array, spare: Array
+        self, p: Convolution, weights: Weights, rounds: bool, source: Array, spare: Array
     ) -> tuple[Array, Array] | tuple[None, None]:
         """The blocks that one transform would spoil, and the outputs whose window is empty.
 
@@ -110,7 +113,7 @@ class Executor(NumpyExecutor):
         return ~((peaks <= most) & (peaks / ratio <= quietest)), is_empty
 
     def _transform(
-        self, p: Problem, spectra: Array, source: Array, planes: Array, *flat: Array
+        self, p: Convolution, spectra: Array, source: Array, planes: Array, *flat: Array
     ) -> None:
         """Fill `planes`, which lie in the first buffer, with the sums of all the blocks."""
         import scipy.fft
@@ -129,7 +132,13 @@ class Executor(NumpyExecutor):
         target[:, :, :, :, ::2], target[:, :, :, :, 1::2] = kept.real, kept.imag
 
     def _mix(
-        self, p: Problem, signal: Array, spectra: Array, reused: Array, total: Array, spare: Array
+        self,
+        p: Convolution,
+        signal: Array,
+        spectra: Array,
+        reused: Array,
+        total: Array,
+        spare: Array,
     ) -> Array:
         """Sum over the input channels, into [group][oc][pair][frequency]."""
         signal = signal.reshape(p.groups, p.ic, -1, self.packing.points)
@@ -148,7 +157,7 @@ class Executor(NumpyExecutor):
         return total
 
     def _convolve_carefully(
-        self, p: Problem, weights: Weights, source: Array, planes: Array, doubtful: Array
+        self, p: Convolution, weights: Weights, source: Array, planes: Array, doubtful: Array
     ) -> None:
         """`planes` are indexed (group, oc, image, d, h, w)."""
         source = source.reshape(p.batch, p.groups, p.ic, *source.shape[2:])
@@ -161,14 +170,14 @@ class Executor(NumpyExecutor):
                 some = tuple(places[start : start + step].T)
                 sums[group][some] = careful.convolve(cells[group][some])
 
-    def _covered(self, p: Problem) -> list[int]:
+    def _covered(self, p: Convolution) -> list[int]:
         """The outputs of all the blocks, along each axis."""
         return list(map(operator.mul, self.grid(p.extent), self.outputs))
 
-    def _careful_blocks(self, extent: Extent) -> int:
+    def _careful_blocks(self, extent: Shape) -> int:
         return ceil_div(extent[0] * math.prod(self.grid(extent)), _CAREFUL_SHARE)
 
-    def _blocks(self, p: Problem, cells: Array) -> Array:
+    def _blocks(self, p: Convolution, cells: Array) -> Array:
         """(..., d, h, w) of the padded source as overlapping blocks: (..., *grid, *lengths)."""
         steps = cells.strides[-3:]
         hops = map(math.prod, zip(steps, self.outputs, p.strides, strict=True))

@@ -8,12 +8,12 @@ from typing import NamedTuple
 import attrs
 import numpy as np
 
-from primdispatch.arrays.buffers import Shape
-from primdispatch.arrays.executor import flush_subnormals
-from primdispatch.arrays.guards import facts_of, largest_norm
-from primdispatch.core.problem import Triple
+from primdispatch.backends.numpy.guards import facts_of, largest_norm
+from primdispatch.backends.numpy.packing import flush_subnormals
+from primdispatch.core.strides import Shape
 from primdispatch.core.types import WINDOW_TOLERANCE
 from primdispatch.desc.dtypes import NUMPY_DTYPES, Array
+from primdispatch.ops.window import Triple
 
 _FEW_PRODUCTS = 64  # up to this many channel pairs a group, element-wise products beat BLAS
 # Three transforms were measured to err by up to 15 roundings of (sum of |w|) * (the block's largest

@@ -9,17 +9,20 @@ import math
 
 import attrs
 
-from primdispatch.arrays.executor import Permuted, matrices, packing_work, reading_in_place
+from primdispatch.backends.cpu.kernels.epilogue import VectorEpilogue
+from primdispatch.backends.cpu.kernels.executor import GeneratedExecutor, Tasks
+from primdispatch.backends.cpu.kernels.source import Source
+from primdispatch.backends.numpy.packing import Permuted, packing_work
 from primdispatch.core.cost import Work
 from primdispatch.core.counting import ceil_div, round_up, useful_threads
 from primdispatch.core.implementation import GENERATED, Algorithm, Conf, Target
-from primdispatch.core.problem import Extent, Layout, Problem
+from primdispatch.core.problem import Layout
+from primdispatch.core.problem import Problem as Problem
 from primdispatch.core.reason import Refusal, unsupported
+from primdispatch.core.strides import Shape
 from primdispatch.core.types import itemsize
 from primdispatch.impls.gemv.kernel import Multiply
-from primdispatch.kernels.epilogue import Epilogue
-from primdispatch.kernels.runner import GeneratedExecutor, Tasks
-from primdispatch.kernels.source import Source
+from primdispatch.ops.matmul.problem import Matmul
 
 _LONG_ROW = 512  # from here on, adding up the lanes of a dot product costs little
 _BLOCK_SUMS = 4096  # of a task: they stay in L1
@@ -27,10 +30,10 @@ _SHARED_BYTES = 64 << 10  # of weights; fewer are not worth a second thread
 _NARROWER = {"bf16": "bf16", "f16": "f16", "any": "bf16"}  # bf16 keeps the range of f32
 
 
-def _cut(kernel: Multiply, extent: Extent, threads: int) -> Tasks:
+def _cut(kernel: Multiply, ic: int, oc: int, extent: Shape, threads: int) -> Tasks:
     images, lanes = max(1, extent[0]), kernel.isa.lanes
-    rows, outputs = (math.prod(extent[1:]), kernel.oc) if kernel.oc else (1, math.prod(extent[1:]))
-    nbytes = images * outputs * kernel.ic * itemsize(kernel.weights)
+    rows, outputs = (1, math.prod(extent[1:])) if kernel.is_column else (math.prod(extent[1:]), oc)
+    nbytes = images * outputs * ic * itemsize(kernel.weights)
     threads = threads if nbytes >= _SHARED_BYTES else 1
     blocks = ceil_div(outputs, _BLOCK_SUMS // kernel.rows)
     if images < 4 * threads:
@@ -39,27 +42,27 @@ def _cut(kernel: Multiply, extent: Extent, threads: int) -> Tasks:
     block = round_up(ceil_div(outputs, blocks), lanes)
     blocks = ceil_div(outputs, block)
     values = {"block": block, "blocks": blocks, "rows": rows, "outputs": outputs}
-    return Tasks(images * blocks, 4 * kernel.scratch_floats(block), values)
+    return Tasks(images * blocks, 4 * kernel.rows * (round_up(ic, lanes) + 2 * block), values)
 
 
-def _packing(p: Problem) -> Permuted:
+def _packing(p: Matmul) -> Permuted:
     dtype = "f32" if itemsize(p.weights.dtype) >= 4 else p.weights.dtype
     if p.weights_zero_points:
         dtype = "f16"  # holds every difference of two bytes
     elif dtype == "f32" and not p.packs_each_call and p.oc > 1:
         dtype = _NARROWER.get(p.fpmath, dtype)
-    packing = matrices(p, dtype)
+    packing = Permuted.of_matrices(p, dtype)
     is_free = not p.packs_each_call and (p.ic >= _LONG_ROW or p.oc < min(p.ic, 8))
     return attrs.evolve(packing, order="goidhw") if is_free else packing
 
 
-def init_conf(p: Problem, target: Target) -> Conf | Refusal:
+def init_conf(p: Matmul, target: Target) -> Conf | Refusal:
     assert target.isa
     # Each row needs registers for a few of its values at once.
-    if (rows := math.prod(p.out_size)) > (most := target.isa.registers // 4) and p.oc > 1:
+    if (rows := p.rows_per_matrix) > (most := target.isa.registers // 4) and p.oc > 1:
         message = f"{rows} rows share each matrix of weights, want at most {most}, or one column"
         return (unsupported("rows", rows, most, message=message),)
-    packing, epilogue, lanes = _packing(p), Epilogue.of(p), target.isa.lanes
+    packing, epilogue, lanes = _packing(p), VectorEpilogue.of(p), target.isa.lanes
     is_column = p.oc == 1 and rows > 1
     src_layout = p.src.layout if is_column else Layout.CHANNELS_LAST
     by_outputs = src_layout is Layout.CHANNELS_LAST if is_column else packing.order == "goidhw"
@@ -70,11 +73,10 @@ def init_conf(p: Problem, target: Target) -> Conf | Refusal:
         packing.dtype,
         by_outputs,
         rows,
-        p.ic,
-        None if is_column else p.oc,
+        is_column,
         epilogue,
     )
-    cut = functools.partial(_cut, kernel)
+    cut = functools.partial(_cut, kernel, p.ic, p.oc)
     ic, oc = (
         round_up(p.ic, lanes if by_outputs else 1),
         round_up(outputs, 1 if by_outputs else lanes),
@@ -87,14 +89,14 @@ def init_conf(p: Problem, target: Target) -> Conf | Refusal:
         packing=packing,
         packing_work=packing_work(p, packing),
         work=Work(
-            flops=2 * p.batch * oc * per_result,
+            flops=2 * p.images * oc * per_result,
             bytes=0.8 * packing.size * itemsize(packing.dtype) + target.waiting_bytes(p.data_bytes),
             threads=useful_threads(cut(p.extent, target.threads).count, target.threads),
         ),
         src_layout=src_layout,
         fpmath=packing.dtype if is_narrowed else "strict",
     )
-    return reading_in_place(p, conf, packing)
+    return packing.read_in_place(p, conf)
 
 
 ALGORITHM = Algorithm("gemv", (GENERATED,), init_conf)

@@ -1,22 +1,24 @@
-"""The vector-times-matrix kernel, for weights in either order.
+"""The vector-times-matrix kernel, for a matrix in either order. Its sizes are run-time arguments.
 
 Every type is multiplied in f32 lanes. Sums are cut into subtotals that are short enough to be
 accurate, and for integers exact; integer subtotals are then added as s32.
 """
 
+from __future__ import annotations
+
 import functools
-from collections.abc import Callable
+from collections.abc import Iterator
 
 import attrs
 
-from primdispatch.core.counting import CACHE_LINE, round_up
+from primdispatch.backends.cpu.jit.builder import Builder, Var
+from primdispatch.backends.cpu.jit.values import Index, Int, Ptr
+from primdispatch.backends.cpu.jit.vectors import Mask, Vec
+from primdispatch.backends.cpu.kernels.epilogue import VectorEpilogue
+from primdispatch.backends.cpu.kernels.shuffles import transpose
+from primdispatch.backends.cpu.kernels.source import Reader, Source
+from primdispatch.core.counting import CACHE_LINE
 from primdispatch.host.isa import Isa
-from primdispatch.jit.builder import Builder, Lanes, Var
-from primdispatch.jit.values import Index, Int, Ptr
-from primdispatch.jit.vectors import Vec
-from primdispatch.kernels.epilogue import WEIGHTS, Epilogue
-from primdispatch.kernels.shuffles import transpose
-from primdispatch.kernels.source import Reader, Source
 
 _SUBTOTAL_TERMS = 256  # 256 * 255 * 255 is below 2**24
 _STREAMS = 8  # rows of weights that are read side by side: one alone leaves memory half idle
@@ -30,12 +32,8 @@ class Multiply:
     weights: str  # their type
     by_outputs: bool  # the matrix is [N][K]; else [K][N]
     rows: int  # at most
-    ic: int
-    oc: int | None  # None: the weights are the one vector, and the source is the matrix
-    epilogue: Epilogue
-
-    def scratch_floats(self, block: int) -> int:
-        return self.rows * (round_up(self.ic, self.isa.lanes) + 2 * block)
+    is_column: bool  # the weights are the one vector, and the source is the matrix
+    epilogue: VectorEpilogue
 
     def emit(self, k: Builder) -> None:
         task = _Task(k, self)
@@ -54,31 +52,30 @@ class _Task:
         self.k, self.spec, self.rows = k, spec, range(spec.rows)
         self.image, block = divmod(k.index, k.arg("blocks"))
         self.first = block * k.arg("block")
-        self.outputs = spec.oc or k.arg("outputs")
+        self.ic, self.outputs = k.arg("ic"), k.arg("outputs")
         self.count = (self.outputs - self.first).at_most(k.arg("block"))
         reader = Reader(k, spec.source)
-        sides = [(reader.array, reader.load), (k.array(WEIGHTS, spec.weights), k.load)]
+        weights = k.array("weights", spec.weights) + k.arg("first_matrix") * k.arg("oc") * self.ic
+        sides = [(reader.array, reader.load), (weights, k.load)]
         (self.vectors, self.load_vector), (matrices, self.load_matrix) = (
-            sides if spec.oc else sides[::-1]
+            sides[::-1] if spec.is_column else sides
         )
-        self.matrix = matrices + self.image * self.outputs * spec.ic
-        self.pitch = round_up(spec.ic, k.lanes)
-        self.totals = k.scratch + spec.rows * self.pitch
+        self.matrix = matrices + self.image * self.outputs * self.ic
+        self.pitch = (self.ic + (k.lanes - 1)) // k.lanes * k.lanes
+        self.totals = k.scratch + self.pitch * spec.rows
         self.subtotals = self.totals + k.arg("block") * spec.rows
         self.streams = min(_STREAMS, (spec.isa.registers - 4) // spec.rows)
 
     def widen_vectors(self) -> None:
-        k, spec = self.k, self.spec
-        with k.loop(spec.rows) as row:  # a band may have fewer: its last row repeats
+        k = self.k
+        with k.loop(self.spec.rows) as row:  # a band may have fewer: its last row repeats
             real = self.image * k.arg("rows") + row.at_most(k.arg("rows") - 1)
-            for at, lanes in k.pieces(spec.ic, k.lanes):
-                values = self.load_vector(self.vectors + (real * spec.ic + at), lanes)
-                if lanes < k.lanes:  # the other side's filler lanes may hold its zero point
-                    values = k.first_lanes(lanes).select(values, k.zero)
+            for at, lanes in k.vectors_of(self.ic):
+                values = self.load_vector(self.vectors + (real * self.ic + at), lanes)
                 k.store(k.scratch + (row * self.pitch + at), values)
 
     def _add(self, a: Vec, b: Vec) -> Vec:
-        """Of totals."""
+        """The sum of two totals."""
         return (a.bits() + b.bits()).as_bits() if self.spec.epilogue.is_integer else a + b
 
     def _add_subtotal(self, total: Ptr, subtotal: Vec) -> None:
@@ -90,49 +87,45 @@ class _Task:
         with self.k.loop(count, step=self.k.lanes) as at:
             self.k.store(memory + at, self.k.zero)
 
-    def _each_vector(self, body: Callable[[Int, Lanes], None]) -> None:
-        """Of the task's columns. Only the matrix's last vector can be partial."""
-        k, oc = self.k, self.spec.oc
-        whole = self.count // k.lanes * k.lanes
-        with k.loop(whole, step=k.lanes) as at:
-            body(at, None)
-        if oc is None or oc % k.lanes:
-            with k.when(whole < self.count):
-                body(whole, oc % k.lanes if oc else k.first_lanes(self.count - whole))
-
-    def _load(self, at: Ptr, lanes: Lanes) -> Vec:
+    def _load(self, at: Ptr, lanes: Mask | None) -> Vec:
         if at.itemsize * self.k.lanes >= CACHE_LINE // 2:
             self.k.prefetch(at + _PREFETCH_BYTES // at.itemsize)
         return self.load_matrix(at, lanes)
+
+    def _streams_of(self, start: Int, stop: Int) -> Iterator[tuple[Int, int]]:
+        """Yields (first row of the matrix, rows): in a loop over whole sets, then one by one."""
+        whole = start + (stop - start) // self.streams * self.streams
+        with self.k.loop(whole, start, self.streams) as first:
+            yield first, self.streams
+        with self.k.loop(stop, whole) as first:
+            yield first, 1
 
     def add_up_rows(self) -> None:
         k, spec = self.k, self.spec
         size = k.arg("block") * spec.rows
         self._clear(self.totals, size)
-
-        def add(first: Index, values: list[list[Vec]], at: Int, lanes: Lanes) -> None:
-            places = [self.subtotals + (at * spec.rows + row * k.lanes) for row in self.rows]
-            sums, corner = (
-                list(map(k.load, places)),
-                self.matrix + (self.first + at + first * self.outputs),
-            )
-            for n, factors in enumerate(values):
-                weights = self._load(corner + n * self.outputs, lanes)
-                sums = [x.fma(weights, total) for x, total in zip(factors, sums, strict=True)]
-            for place, total in zip(places, sums, strict=True):
-                k.store(place, total)
-
-        for start, length in k.pieces(spec.ic, _SUBTOTAL_TERMS):
+        with k.loop(self.ic, step=_SUBTOTAL_TERMS) as start:
             self._clear(self.subtotals, size)
-            for first, count in k.pieces(length, self.streams):
-                values = [
-                    [
-                        k.broadcast(k.scratch + (start + first + (n + row * self.pitch)))
-                        for row in self.rows
-                    ]
+            for first, count in self._streams_of(start, (start + _SUBTOTAL_TERMS).at_most(self.ic)):
+                factors = [
+                    [k.broadcast(k.scratch + (self.pitch * row + first + n)) for row in self.rows]
                     for n in range(count)
                 ]
-                self._each_vector(functools.partial(add, start + first, values))
+                lines = [
+                    self.matrix + ((first + n) * self.outputs + self.first) for n in range(count)
+                ]
+                for at, lanes in k.vectors_of(self.count):
+                    places = [
+                        self.subtotals + (at * spec.rows + row * k.lanes) for row in self.rows
+                    ]
+                    sums = list(map(k.load, places))
+                    for line, values in zip(lines, factors, strict=True):
+                        weights = self._load(line + at, lanes)
+                        sums = [
+                            x.fma(weights, total) for x, total in zip(values, sums, strict=True)
+                        ]
+                    for place, total in zip(places, sums, strict=True):
+                        k.store(place, total)
             with k.loop(size, step=k.lanes) as at:
                 self._add_subtotal(self.totals + at, k.load(self.subtotals + at))
 
@@ -146,23 +139,20 @@ class _Task:
                 columns = [
                     (self.first + at + first + n).at_most(self.outputs - 1) for n in range(outputs)
                 ]
-                self._dot(
-                    [self.matrix + column * spec.ic for column in columns],
-                    square + first * k.lanes,
-                )
+                self._dot([self.matrix + n * self.ic for n in columns], square + first * k.lanes)
             with k.loop(spec.rows) as row:
                 lines = [k.load(square + (row * k.lanes + n) * k.lanes) for n in range(k.lanes)]
                 total = functools.reduce(self._add, transpose(lines))
                 k.store(self.totals + (at * spec.rows + row * k.lanes), total)
 
     def _dot(self, columns: list[Ptr], totals: Ptr) -> None:
-        k = self.k
-        for start, length in k.pieces(self.spec.ic, _SUBTOTAL_TERMS * k.lanes):
+        k, longest = self.k, _SUBTOTAL_TERMS * self.k.lanes
+        with k.loop(self.ic, step=longest) as start:
             sums = [[Var(k.zero) for _ in columns] for _ in self.rows]
-            for at, lanes in k.pieces(length, k.lanes):
-                weights = [self._load(column + (start + at), lanes) for column in columns]
+            for at, lanes in k.vectors_of((start + longest).at_most(self.ic), start):
+                weights = [self._load(column + at, lanes) for column in columns]
                 for row, line in enumerate(sums):
-                    x = k.load(k.scratch + (start + at + row * self.pitch))
+                    x = k.load(k.scratch + (self.pitch * row + at))
                     for weight, total in zip(weights, line, strict=True):
                         total.set(x.fma(weight, total.get()))
             for row, line in enumerate(sums):
@@ -173,14 +163,11 @@ class _Task:
         k, spec = self.k, self.spec
         with k.loop(k.arg("rows")) as row:
             pixel = (self.image * k.arg("rows") + row) * self.outputs
-
-            def finish(at: Int, lanes: Lanes) -> None:
+            for at, lanes in k.vectors_of(self.count):
                 total = k.load(self.totals + (at * spec.rows + row * k.lanes))
                 sums = total.bits() if spec.epilogue.is_integer else total
-                if spec.oc:
-                    spec.epilogue.store_channels(k, sums, pixel, self.first + at, lanes)
-                else:
+                if spec.is_column:
                     offset = pixel + self.first + at
                     spec.epilogue.store(k, sums, offset, lambda n: k.broadcast(k.array(n)), lanes)
-
-            self._each_vector(finish)
+                else:
+                    spec.epilogue.store_channels(k, sums, pixel, self.first + at, lanes)

@@ -4,15 +4,16 @@ For each output and tap the table names a source pixel, or a row of zeros for pa
 (Dukhan, "The Indirect Convolution Algorithm", 2019). It takes any window.
 """
 
+from primdispatch.backends.cpu.kernels.gemm import gemm_conf
+from primdispatch.backends.cpu.kernels.indirection import Indirect
 from primdispatch.core.implementation import GENERATED, Algorithm, Conf, Target
-from primdispatch.core.problem import Problem
+from primdispatch.core.problem import Problem as Problem
 from primdispatch.core.reason import Refusal
 from primdispatch.impls.indirect_gemm.on_numpy import numpy_conf
-from primdispatch.kernels.gemm import gemm_conf
-from primdispatch.kernels.indirection import Indirect
+from primdispatch.ops.convolution.problem import Convolution
 
 
-def init_conf(p: Problem, target: Target) -> Conf | Refusal:
+def init_conf(p: Convolution, target: Target) -> Conf | Refusal:
     if target.isa is None:
         return numpy_conf(p, target)
     rows = Indirect.of(p)

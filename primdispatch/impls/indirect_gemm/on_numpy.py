@@ -7,20 +7,23 @@ from collections.abc import Iterator
 import attrs
 import numpy as np
 
-from primdispatch.arrays import gemm
-from primdispatch.arrays.buffers import Shape
-from primdispatch.arrays.executor import Band, NumpyExecutor, permuted
-from primdispatch.arrays.windows import without_unread_cells
+from primdispatch.backends.numpy import gemm
+from primdispatch.backends.numpy.executor import Band, NumpyExecutor
+from primdispatch.backends.numpy.packing import Permuted
+from primdispatch.backends.numpy.windows import without_unread_cells
 from primdispatch.core.counting import ceil_div
-from primdispatch.core.implementation import Call, Conf, Target
-from primdispatch.core.problem import Extent, Problem
+from primdispatch.core.implementation import Conf, Target
+from primdispatch.core.program import Call
+from primdispatch.core.strides import Shape
+from primdispatch.core.view import View
 from primdispatch.desc.dtypes import Array
+from primdispatch.ops.convolution.problem import Convolution
 
 # Adding more partial products than this in one running sum would cost f32 its accuracy.
 _TERMS_PER_SUBTOTAL = 128
 
 
-def _table(p: Problem, tap: tuple[int, ...], zero_row: int) -> Array:
+def _table(p: Convolution, tap: tuple[int, ...], zero_row: int) -> Array:
     """For each output, the row of the source that this tap reads."""
     rows, inside = np.arange(p.batch), np.ones(p.batch, bool)
     for axis, size in enumerate(p.in_size):
@@ -33,22 +36,22 @@ def _table(p: Problem, tap: tuple[int, ...], zero_row: int) -> Array:
 
 @attrs.frozen
 class _Executor(NumpyExecutor):
-    def buffers(self, p: Problem, extent: Extent) -> list[Shape]:
-        source_rows = math.prod(p.window_extent(extent)) + 1
+    def buffers(self, p: Convolution, extent: Shape) -> list[Shape]:
+        source_rows = math.prod(p.source_extent(extent)) + 1
         outputs = (*extent, p.out_channels)
         subtotal = outputs if _term_count(p) > _TERMS_PER_SUBTOTAL else (0,)
         return [(source_rows, p.in_channels), (math.prod(extent), p.in_channels), outputs, subtotal]
 
-    def temporary_bytes(self, p: Problem, extent: Extent) -> int:
+    def temporary_bytes(self, p: Convolution, extent: Shape) -> int:
         return 32 * math.prod(extent)
 
-    def multiply(self, p: Problem, band: Band, buffers: list[Array]) -> Iterator[Call]:
-        yield _multiply, p, band.src, band.weights, band.sums, *buffers
+    def multiply(self, p: Convolution, band: Band, buffers: list[View]) -> Iterator[Call]:
+        src, p = without_unread_cells(band.src, p)
+        yield _multiply, p, src, band.weights, band.sums, *buffers
 
 
-def _multiply(p: Problem, src: Array, weights: Array, sums: Array, *buffers: Array) -> None:
+def _multiply(p: Convolution, src: Array, weights: Array, sums: Array, *buffers: Array) -> None:
     source, picked, product, subtotal = buffers
-    src, p = without_unread_cells(src, p)
     zero_row = src.size // p.in_channels
     source[:zero_row].reshape(src.shape)[...] = src
     source[zero_row] = 0
@@ -74,11 +77,11 @@ def _multiply(p: Problem, src: Array, weights: Array, sums: Array, *buffers: Arr
             sums += subtotal
 
 
-def _term_count(p: Problem) -> int:
+def _term_count(p: Convolution) -> int:
     return p.taps * ceil_div(p.ic, gemm.reduction_piece(p.ic))
 
 
-def numpy_conf(p: Problem, target: Target) -> Conf:
+def numpy_conf(p: Convolution, target: Target) -> Conf:
     work = gemm.blas_work(p.taps * p.groups, p.pixels, p.ic, p.oc, target.threads)
     per_tap = gemm.copy_cost(p.pixels * p.in_channels, p.in_channels) + 12 * p.pixels
     copied = 2 * p.src_elements + p.taps * per_tap + 2 * (p.taps - 1) * p.dst_elements
@@ -86,6 +89,6 @@ def numpy_conf(p: Problem, target: Target) -> Conf:
         p,
         target,
         f"{p.taps} gathered BLAS products",
-        permuted(p, "dhwgio"),
+        Permuted.of(p, "dhwgio"),
         gemm.with_copies(work, p, copied, calls=10 + 20 * p.taps),
     )

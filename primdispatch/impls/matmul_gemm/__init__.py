@@ -1,12 +1,13 @@
 """A matrix product on the micro-kernel, or through BLAS."""
 
 from primdispatch.core.implementation import GENERATED, Algorithm, Conf, Target
-from primdispatch.core.problem import Problem
+from primdispatch.core.problem import Problem as Problem
 from primdispatch.impls.matmul_gemm.generated import generated_conf
 from primdispatch.impls.matmul_gemm.on_numpy import numpy_conf
+from primdispatch.ops.matmul.problem import Matmul
 
 
-def init_conf(p: Problem, target: Target) -> Conf:
+def init_conf(p: Matmul, target: Target) -> Conf:
     return generated_conf(p, target, target.isa) if target.isa else numpy_conf(p, target)
 
 

@@ -4,70 +4,89 @@ A single call with few rows would spend most of its time writing the packed weig
 reading them back. There each task packs a panel into its own scratch, just before using it.
 """
 
+from __future__ import annotations
+
 import attrs
 
-from primdispatch.arrays.executor import matrices, reading_in_place
-from primdispatch.core.counting import CACHE_LINE, round_up
+from primdispatch.backends.cpu.jit.storage import STORAGE
+from primdispatch.backends.cpu.kernels import gemm
+from primdispatch.backends.cpu.kernels.blocking import Blocking
+from primdispatch.backends.cpu.kernels.epilogue import VectorEpilogue
+from primdispatch.backends.cpu.kernels.executor import GeneratedExecutor, Tasks
+from primdispatch.backends.cpu.kernels.microkernel import choose_rows, micro_kernel
+from primdispatch.backends.cpu.kernels.pack import READERS, Pack
+from primdispatch.backends.cpu.kernels.panels import Panels
+from primdispatch.backends.cpu.kernels.products import product_for
+from primdispatch.backends.cpu.kernels.source import Source
+from primdispatch.backends.numpy.packing import Permuted
+from primdispatch.core.counting import CACHE_LINE, LINE_FLOATS, ceil_div, round_up
 from primdispatch.core.implementation import Conf, Target
-from primdispatch.core.problem import Extent, Problem
+from primdispatch.core.strides import Shape
+from primdispatch.core.types import itemsize
 from primdispatch.host.isa import Isa
-from primdispatch.jit.builder import Builder
-from primdispatch.jit.storage import STORAGE
-from primdispatch.jit.values import Index, Int, Ptr
-from primdispatch.kernels.epilogue import WEIGHTS
-from primdispatch.kernels.gemm import Gemm, gemm_conf
-from primdispatch.kernels.pack import READERS, Pack
-from primdispatch.kernels.results import Channels
-from primdispatch.kernels.rows import Consecutive
-from primdispatch.kernels.runner import GeneratedExecutor, Tasks
+from primdispatch.impls.matmul_gemm.kernel import Multiply
+from primdispatch.ops.matmul.problem import Matmul
 
 _MOST_REPEATS = 3  # each block of rows packs every panel again
 
 
-@attrs.frozen
-class _PackingGemm(Gemm):
-    pack: Pack
-
-    def panel(self, k: Builder, group: Int, column: Index, vectors: int) -> Ptr:
-        panels, target = self.panels, k.scratch + k.arg("panel_start")
-        source = k.array(WEIGHTS, self.pack.dtype) + group * (panels.oc * panels.shape[2])
-        spare = target + panels.width * panels.depth
-        self.pack.panel(k, source, k.integer(column), k.integer(vectors * k.lanes), target, spare)
-        return target
-
-
-def _packing_in_tasks(p: Problem, target: Target, conf: Conf) -> Conf | None:
-    assert isinstance(conf.executor, GeneratedExecutor)
-    gemm, plain_cut = conf.executor.kernel, conf.executor.cut
-    assert isinstance(gemm, Gemm)
-    stored, panels = matrices(p, p.weights.dtype), gemm.panels
-    order = "goti" if stored.order == "goidhw" else "gtio"
-    pack = Pack(panels.isa, panels.product, stored.dtype, READERS[order])
-    values, spare_bytes = pack.sizes(panels.shape, order, panels.width, p.ic)
-    panel_bytes = 4 * panels.width * panels.depth + spare_bytes
-
-    def cut(extent: Extent, threads: int) -> Tasks:
-        tasks = plain_cut(extent, threads)
-        start = round_up(tasks.scratch_bytes, CACHE_LINE)
-        return Tasks(
-            tasks.count, start + panel_bytes, {**tasks.values, **values, "panel_start": start // 4}
-        )
-
-    kernel = _PackingGemm(**attrs.asdict(gemm, recurse=False), pack=pack)
-    fused = attrs.evolve(
-        conf,
-        summary=f"{conf.summary}, packed as it goes",
-        executor=GeneratedExecutor(kernel, cut),
-        packing=stored,
-        work=attrs.evolve(conf.work, flops=conf.work.flops + conf.packing_work.flops),
+def generated_conf(p: Matmul, target: Target, isa: Isa) -> Conf:
+    packing = Panels.of(p.weights_shape, isa, product_for(p, isa), 1, p.ic)
+    panels, epilogue = packing.of_one_group, VectorEpilogue.of(p)
+    rows, row_bytes = (
+        choose_rows(isa, panels.vectors, p.rows_per_matrix),
+        p.ic * itemsize(p.src.dtype),
     )
-    fused = reading_in_place(p, fused, stored)
-    repeats = plain_cut(p.extent, target.threads).values["pixel_blocks"]
-    fits = 2 * target.threads * panel_bytes <= target.max_scratch
-    return fused if fused.in_place and fits and repeats <= _MOST_REPEATS else None
+    converted = gemm.converted_words(p, target, panels, 1, p.ic)
+    blocking = Blocking(
+        panels=panels,
+        rows=rows,
+        row_bytes=row_bytes,
+        read_bytes=row_bytes,
+        converted_words=converted,
+        l2_bytes=target.l2_bytes,
+        groups_own_rows=True,
+    )
+    tasks = blocking.cut(max(1, p.images), p.rows_per_matrix, target.threads)
+    tiles = tasks.values["block_pixels"] // rows
+    shape = (rows, panels.vectors, 1, p.ic, tiles)
+    micro = micro_kernel(isa, panels.product, *shape, target.l2_bytes, is_open=True)
+    paces = gemm.stream_paces(p, target, panels, micro, p.oc, p.ic)
+    micro, values = micro.opened(p.src.dtype)
+    values |= {"depth": panels.depth, "padded_oc": panels.padded_oc}
+    values |= {"dst_pace": paces[0], "src_pace": paces[1]}
 
+    stored, pack, panel_bytes = Permuted.of_matrices(p, p.weights.dtype), None, 0
+    if stored.is_as_given(p) and p.weights.dtype in STORAGE:
+        order = "goti" if stored.order == "goidhw" else "gtio"
+        packer = Pack(isa, panels.product, stored.dtype, READERS[order])
+        sizes, spare_bytes = packer.sizes(panels.shape, order, panels.width, p.ic)
+        needed = 4 * panels.width * panels.depth + spare_bytes
+        fits = 2 * target.threads * needed <= target.max_scratch
+        if fits and tasks.values["pixel_blocks"] <= _MOST_REPEATS:
+            pack, panel_bytes, values = packer, needed, values | sizes
 
-def generated_conf(p: Problem, target: Target, isa: Isa) -> Conf:
-    conf = gemm_conf(p, target, isa, Consecutive(p.ic, None), "GEMM", Channels(p.oc, None))
-    can_read = p.packs_each_call and p.weights.dtype in STORAGE
-    return (_packing_in_tasks(p, target, conf) if can_read else None) or conf
+    def cut(extent: Shape, threads: int) -> Tasks:
+        tasks = blocking.cut(max(1, extent[0]), extent[1] * extent[2], threads)
+        start = round_up(tasks.scratch_bytes, CACHE_LINE)
+        named = {**tasks.values, **values, "panel_start": start // 4}
+        return Tasks(tasks.count, start + panel_bytes, named)
+
+    last_vectors = ceil_div(p.oc % panels.width, isa.lanes)
+    lines = (ceil_div(paces[0], LINE_FLOATS), ceil_div(paces[1], LINE_FLOATS))
+    columns = (panels.vectors, last_vectors, p.oc % isa.lanes > 0)
+    kernel = Multiply(isa, Source.of(p), micro, *columns, epilogue, converted > 0, lines, pack)
+    conf = Conf(
+        summary=f"GEMM{gemm.tile_summary(panels, rows)}",
+        executor=GeneratedExecutor(kernel, cut),
+        packing=packing,
+        packing_work=packing.packing_work(target.threads),
+        work=gemm.work(p, target, packing, micro, p.rows_per_matrix, tasks, converted > 0),
+    )
+    if pack is None:
+        return conf
+    work = attrs.evolve(conf.work, flops=conf.work.flops + conf.packing_work.flops)
+    conf = attrs.evolve(
+        conf, summary=f"{conf.summary}, packed as it goes", packing=stored, work=work
+    )
+    return stored.read_in_place(p, conf)

@@ -10,21 +10,26 @@ from collections.abc import Sequence
 
 import attrs
 
+from primdispatch.backends.gpu.c_writer import CWriter
+from primdispatch.backends.gpu.conf import product_conf
+from primdispatch.backends.gpu.epilogue import RunEpilogue
+from primdispatch.backends.gpu.indices import ALWAYS, Flag, Index, dot
+from primdispatch.backends.gpu.layer import Axis, Layer
+from primdispatch.backends.gpu.rearrange import Blocks
+from primdispatch.backends.gpu.source import KernelSource
+from primdispatch.backends.gpu.sums import Source, Sums
 from primdispatch.core.counting import ceil_div, even_block, readers
-from primdispatch.core.problem import Layout, Problem
+from primdispatch.core.implementation import Conf
+from primdispatch.core.problem import Layout
 from primdispatch.core.reason import Refusal, unsupported
 from primdispatch.core.types import itemsize
-from primdispatch.gpu.c_writer import CWriter
-from primdispatch.gpu.conf import GpuConf
-from primdispatch.gpu.epilogue import Epilogue
-from primdispatch.gpu.indices import ALWAYS, Flag, Index, dot
-from primdispatch.gpu.layer import Axis, Layer
-from primdispatch.gpu.program import Program
-from primdispatch.gpu.rearrange import Blocks
-from primdispatch.gpu.sums import Source, Sums
 from primdispatch.host.gpu import Gpu
+from primdispatch.ops.convolution.problem import Convolution
+from primdispatch.ops.window import by
+from primdispatch.units import counted
 
 _TAPS_IN_REGISTERS = 9
+_SPEED = 0.5  # of the peak, were memory no limit
 
 
 @attrs.frozen
@@ -61,7 +66,7 @@ class Depthwise:
     def items(self) -> int:
         return math.prod(self._counts().values())
 
-    def program(self, engine: str) -> Program:
+    def source(self, engine: str) -> KernelSource:
         groups = ceil_div(self.items, self.lanes)
         k = CWriter(engine, "depthwise", groups, self.lanes, self.starts_early)
         item, counts = k.let("item", k.group * self.lanes + k.lane), self._counts()
@@ -86,7 +91,7 @@ class _WorkItem:
         )
         y, x = k.let("y", place["box_y"] * rows), k.let("x", place["box_x"] * columns)
         self._corner = (place["z"], y, x)
-        self._epilogue = Epilogue(k, layer, self._channel, [ALWAYS] * kernel.vector)
+        self._epilogue = RunEpilogue(k, layer, self._channel, [ALWAYS] * kernel.vector)
         self._epilogue.load_constants()
         self._sums = Sums(k, layer, rows * columns, kernel.vector, layer.taps)
 
@@ -167,20 +172,15 @@ def _choose(layer: Layer, gpu: Gpu) -> Depthwise:
     return Depthwise(layer, vector, box, gpu.lanes(128), gpu.overlaps_launches)
 
 
-def init_conf(p: Problem, gpu: Gpu) -> GpuConf | Refusal:
+def init_conf(p: Convolution, gpu: Gpu) -> Conf | Refusal:
     if p.ic != 1:
         message = f"a group has {p.ic} inputs, want 1"
         return (unsupported("ic_per_group", p.ic, 1, message=message),)
     kernel = _choose(Layer.of(p), gpu)
     summary = (
-        f"{kernel.box[0]}x{kernel.box[1]} outputs x {kernel.vector} channel"
-        f"{'s' * (kernel.vector > 1)} a work item, work group {kernel.lanes}"
+        f"{by(kernel.box)} outputs x {counted(kernel.vector, 'channel')} a work item, "
+        f"work group {kernel.lanes}"
     )
-    return GpuConf(
-        summary=summary,
-        executor=kernel,
-        packing=kernel.packing,
-        layer=kernel.layer,
-        gpu=gpu,
-        speed=0.5,
+    return product_conf(
+        p, kernel, kernel.layer, gpu, _SPEED, summary=summary, packing=kernel.packing
     )

@@ -4,19 +4,25 @@ from collections.abc import Iterator
 
 import attrs
 
+from primdispatch.backends.gpu.conf import power_of_two, product_conf
+from primdispatch.backends.gpu.layer import Layer
 from primdispatch.core.counting import ceil_div, round_up
-from primdispatch.core.problem import Problem
+from primdispatch.core.implementation import Conf
 from primdispatch.core.reason import Reason, Refusal, unsupported
 from primdispatch.core.types import itemsize
-from primdispatch.gpu.conf import GpuConf, power_of_two
-from primdispatch.gpu.layer import Layer
 from primdispatch.host.gpu import Gpu
 from primdispatch.impls.on_gpu.tiles import BLOCK, Tiles
+from primdispatch.ops.convolution.problem import Convolution
+from primdispatch.ops.matmul.problem import Matmul
+from primdispatch.ops.product import Product
+from primdispatch.ops.window import by
+from primdispatch.units import counted
 
 _LANES = 128
 _ACROSS = 8  # work items whose 16-byte loads of weights make up one cache line
 _BUSY_LANES = 256  # on each unit, to hide the latency of memory
 _FEW_ROWS = 4
+_REUSE_AT_PEAK = 6  # multiply-adds for each load, on an H100
 
 
 def _tiles(layer: Layer, name: str, gpu: Gpu) -> Tiles:
@@ -50,37 +56,36 @@ def _most_shares(tiles: Tiles, lanes: int, gpu: Gpu) -> int:
     )
 
 
-def _conf(p: Problem, gpu: Gpu, tiles: Tiles, *details: str) -> GpuConf:
-    run = tiles.run
-    size = [tiles.across, tiles.down] + [tiles.shares] * (tiles.shares > 1)
+def _conf(p: Product, gpu: Gpu, tiles: Tiles, *details: str) -> Conf:
+    run, size = tiles.run, [tiles.across, tiles.down]
+    if tiles.shares > 1:
+        size.append(tiles.shares)
     summary = (
-        f"{tiles.pixels} pixel{'s' * (tiles.pixels > 1)} x {run} channels a work item",
-        f"work group {'x'.join(map(str, size))}",
+        f"{counted(tiles.pixels, 'pixel')} x {run} channels a work item",
+        f"work group {by(size)}",
         *details,
     )
     # Loads set the pace, so the rate follows the multiply-adds that each one feeds.
     reuse = tiles.pixels * run / (tiles.pixels + run)
     filled = min(1, tiles.rows * tiles.columns * tiles.shares / (gpu.units * _BUSY_LANES))
-    speed = reuse / 6 * p.oc / round_up(p.oc, BLOCK) * (4 if tiles.uses_dot else 1) * filled
-    return GpuConf(
-        summary=", ".join(summary),
-        executor=tiles,
-        packing=tiles.packing,
-        layer=tiles.layer,
-        gpu=gpu,
-        speed=speed,
-    )
+    speed = reuse / _REUSE_AT_PEAK * p.oc / round_up(p.oc, BLOCK) * filled
+    if tiles.uses_dot:
+        speed *= BLOCK
+    text = ", ".join(summary)
+    return product_conf(p, tiles, tiles.layer, gpu, speed, summary=text, packing=tiles.packing)
 
 
-def direct(p: Problem, gpu: Gpu) -> GpuConf:
-    """Any convolution or deconvolution."""
-    tiles = _tiles(Layer.of(p).flattened(), "direct", gpu)
-    taps = "taps from a table" if tiles.uses_table else "taps in loops"
-    details = [taps] * (p.taps > 1) + [f"{tiles.layer.phases} phases"] * (tiles.layer.phases > 1)
+def direct(p: Convolution, gpu: Gpu) -> Conf:
+    """Any convolution or deconvolution, a row of outputs at a time."""
+    tiles, details = _tiles(Layer.of(p), "direct", gpu), []
+    if p.taps > 1:
+        details.append("taps from a table" if tiles.uses_table else "taps in loops")
+    if tiles.layer.phases > 1:
+        details.append(f"{tiles.layer.phases} phases")
     return _conf(p, gpu, tiles, *details)
 
 
-def _window_refusals(p: Problem) -> Iterator[Reason]:
+def _window_refusals(p: Convolution) -> Iterator[Reason]:
     ones = (1,) * p.rank
     for code, values in (("kernel", p.kernel), ("strides", p.strides), ("dilation", p.dilation)):
         if p.spatial(values) != ones:
@@ -90,18 +95,23 @@ def _window_refusals(p: Problem) -> Iterator[Reason]:
         yield unsupported("padding", padding, 0)
 
 
-def pointwise(p: Problem, gpu: Gpu) -> GpuConf | Refusal:
-    """1x1 convolution and matmul: the pixels are the rows of one matrix."""
+def pointwise(p: Convolution, gpu: Gpu) -> Conf | Refusal:
+    """1x1 convolution: all pixels are the rows of one matrix, so tiles run across lines."""
     if reasons := tuple(_window_refusals(p)):
         return reasons
     return _conf(p, gpu, _tiles(Layer.of(p).flattened(), "pointwise", gpu))
 
 
-def gemv(p: Problem, gpu: Gpu) -> GpuConf | Refusal:
+def gemm(p: Matmul, gpu: Gpu) -> Conf:
+    """Any matmul."""
+    return _conf(p, gpu, _tiles(Layer.of(p).flattened(), "gemm", gpu))
+
+
+def gemv(p: Convolution | Matmul, gpu: Gpu) -> Conf | Refusal:
     """A few rows times a matrix: the items of a work group share each sum, to keep all busy."""
     layer = Layer.of(p).flattened()
     rows = layer.positions // (layer.images if layer.weights_per_image else 1)
-    reasons = list(_window_refusals(p))
+    reasons = list(_window_refusals(p)) if isinstance(p, Convolution) else []
     if rows > _FEW_ROWS:
         reasons.append(unsupported("rows", rows, f"at most {_FEW_ROWS}"))
     if reasons:

@@ -12,15 +12,15 @@ from typing import NamedTuple
 
 import attrs
 
+from primdispatch.backends.gpu.c_writer import ALIGNMENT, TYPES, Buffer, CWriter
+from primdispatch.backends.gpu.epilogue import RunEpilogue
+from primdispatch.backends.gpu.indices import ALWAYS, Flag, Index, dot, every
+from primdispatch.backends.gpu.layer import Layer, Taps
+from primdispatch.backends.gpu.rearrange import Blocks, Part
+from primdispatch.backends.gpu.source import KernelSource
+from primdispatch.backends.gpu.sums import Source, Sums
 from primdispatch.core.counting import ceil_div
 from primdispatch.core.problem import Layout
-from primdispatch.gpu.c_writer import ALIGNMENT, TYPES, Buffer, CWriter
-from primdispatch.gpu.epilogue import Epilogue
-from primdispatch.gpu.indices import ALWAYS, Flag, Index, dot, every
-from primdispatch.gpu.layer import Layer, Taps
-from primdispatch.gpu.program import Program
-from primdispatch.gpu.rearrange import Blocks, Part
-from primdispatch.gpu.sums import Source, Sums
 
 BLOCK = 4
 TABLE_TAPS = 9
@@ -95,7 +95,7 @@ class Tiles:
         dense = layer.src_layout is Layout.CHANNELS_LAST and layer.ic % BLOCK == 0
         return layer.is_integer and layer.weights_dtype != "s16" and dense
 
-    def program(self, engine: str) -> Program:
+    def source(self, engine: str) -> KernelSource:
         layer = self.layer
         k = CWriter(engine, self.name, self.groups, self.across * self.shares * self.down)
         source, weights = Source(k, layer), k.buffer("weights", layer.weights_dtype)
@@ -103,7 +103,7 @@ class Tiles:
         # Padding reads as the zero point, and one more row sums zero point times weights.
         corrects = self.uses_dot and layer.has_zero_point
         terms = layer.taps * ceil_div(layer.ic, self.shares)
-        sums = Sums(k, layer, self.pixels + corrects, self.run, terms)
+        sums = Sums(k, layer, self.pixels + 1 if corrects else self.pixels, self.run, terms)
         reduction = _Reduction(self, k, source, weights, sums)
 
         image, *space, channel = layer.src_strides
@@ -186,7 +186,7 @@ class Tiles:
         unit = math.gcd(layer.oc, run)
         flags = [k.flag("has", own + first < layer.oc) for first in range(0, run, unit)]
         channel = k.let("channel", place.group * layer.oc + own)
-        epilogue = Epilogue(k, layer, channel, [flag for flag in flags for _ in range(unit)])
+        epilogue = RunEpilogue(k, layer, channel, [flag for flag in flags for _ in range(unit)])
         epilogue.load_constants()
         for pixel in range(self.pixels):
             moved = [*place.positions[:2], place.positions[2] + pixel]

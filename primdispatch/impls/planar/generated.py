@@ -6,18 +6,20 @@ import math
 import attrs
 import numpy as np
 
-from primdispatch.arrays.buffers import Shape
-from primdispatch.arrays.executor import flush_subnormals
+from primdispatch.backends.cpu.kernels.epilogue import VectorEpilogue
+from primdispatch.backends.cpu.kernels.executor import GeneratedExecutor, Tasks, problem_values
+from primdispatch.backends.cpu.kernels.source import Source
+from primdispatch.backends.numpy.packing import flush_subnormals
 from primdispatch.core.cost import Work
 from primdispatch.core.counting import ceil_div, even_block, readers, round_up, useful_threads
 from primdispatch.core.implementation import Conf, Target
-from primdispatch.core.problem import Extent, Layout, Problem, Triple
+from primdispatch.core.problem import Layout, Views
+from primdispatch.core.strides import Shape
 from primdispatch.desc.dtypes import Array
 from primdispatch.host.isa import Isa
 from primdispatch.impls.planar.kernel import Convolve, Tile
-from primdispatch.kernels.epilogue import Epilogue
-from primdispatch.kernels.runner import GeneratedExecutor, Tasks
-from primdispatch.kernels.source import Source
+from primdispatch.ops.convolution.problem import Convolution
+from primdispatch.ops.window import Triple
 
 _MAX_RECORD = 8  # values that are shuffled apart at once: channels times stride
 _MAX_INTERLEAVED = 4  # output channels that one tile holds and interleaves
@@ -54,7 +56,7 @@ class _Packing:
         flush_subnormals(packed, self.dtype)
 
 
-def _is_flat(p: Problem) -> bool:
+def _is_flat(p: Convolution) -> bool:
     """A 1x1 kernel that reads every pixel sees each image as one long row.
 
     A band of a deconvolution's phase need not read every pixel, even if the whole does.
@@ -71,17 +73,17 @@ class _Planes:
     flat: bool
     l2_bytes: int
 
-    def size(self, size: Triple) -> Triple:
+    def size(self, size: Shape) -> Triple:
         depth, height, width = (1, 1, math.prod(size)) if self.flat else size
         return depth, height, width * self.kernel.mixed
 
-    def sizes(self, p: Problem) -> dict[str, int]:
-        named = {"pad_w": p.pad_l[2] * self.kernel.mixed}
+    def sizes(self, p: Convolution, views: Views) -> dict[str, int]:
+        named = {**problem_values(p, views), "pad_w": p.pad_l[2] * self.kernel.mixed}
         for prefix, size in (("in", p.in_size), ("out", p.out_size)):
             named |= {f"{prefix}_{axis}": n for axis, n in zip("dhw", self.size(size), strict=True)}
         return named
 
-    def cut(self, extent: Extent, threads: int) -> Tasks:
+    def cut(self, extent: Shape, threads: int) -> Tasks:
         kernel, tile = self.kernel, self.kernel.tile
         depth, height, width = self.size(extent[1:])
         column_blocks = ceil_div(width, kernel.block_columns)
@@ -138,7 +140,7 @@ def _tile(
     return min(found, key=lambda pair: pair[0])
 
 
-def _kernel(p: Problem, target: Target, isa: Isa) -> tuple[Convolve, float]:
+def _kernel(p: Convolution, target: Target, isa: Isa) -> tuple[Convolve, float]:
     """Also gives the time of one product, in multiply-adds."""
     src_last, dst_last = (tensor.layout is not Layout.CHANNELS_FIRST for tensor in (p.src, p.dst))
     stays_mixed = src_last and dst_last and p.ic == p.oc == p.strides[2] == 1
@@ -177,12 +179,12 @@ def _kernel(p: Problem, target: Target, isa: Isa) -> tuple[Convolve, float]:
         mixed=mixed,
         tile=tile,
         block_columns=step * max(1, min(fitting // step, width_class)),
-        epilogue=Epilogue.of(p),
+        epilogue=VectorEpilogue.of(p),
     )
     return kernel, per_product
 
 
-def generated_conf(p: Problem, target: Target, isa: Isa) -> Conf:
+def generated_conf(p: Convolution, target: Target, isa: Isa) -> Conf:
     kernel, per_product = _kernel(p, target, isa)
     tile, planes = kernel.tile, _Planes(kernel, _is_flat(p), target.l2_bytes)
     repeated_to = kernel.period * isa.lanes if kernel.mixed > 1 else 0
@@ -200,7 +202,7 @@ def generated_conf(p: Problem, target: Target, isa: Isa) -> Conf:
 
     return Conf(
         summary=f"width in the lanes, tiles of {tile.outputs}x{tile.rows}x{step}",
-        executor=GeneratedExecutor(kernel, planes.cut, reversible=True, rename=planes.sizes),
+        executor=GeneratedExecutor(kernel, planes.cut, reversible=True, values=planes.sizes),
         packing=packing,
         packing_work=Work(numpy_bytes=40 * packing.size, calls=12),
         work=Work(

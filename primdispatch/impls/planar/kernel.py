@@ -8,17 +8,17 @@ from typing import TypeVar
 
 import attrs
 
+from primdispatch.backends.cpu.jit.builder import Builder, Var
+from primdispatch.backends.cpu.jit.values import Index, Int, Ptr
+from primdispatch.backends.cpu.jit.vectors import Vec
+from primdispatch.backends.cpu.kernels.epilogue import VectorEpilogue
+from primdispatch.backends.cpu.kernels.shuffles import deinterleave, interleave
+from primdispatch.backends.cpu.kernels.source import Reader, Source
+from primdispatch.backends.cpu.kernels.tasks import unravel
 from primdispatch.core.counting import odd_lines, readers
-from primdispatch.core.problem import Triple
 from primdispatch.core.types import F32
 from primdispatch.host.isa import Isa
-from primdispatch.jit.builder import Builder, Var
-from primdispatch.jit.values import Index, Int, Ptr
-from primdispatch.jit.vectors import Vec
-from primdispatch.kernels.epilogue import WEIGHTS, Epilogue
-from primdispatch.kernels.shuffles import deinterleave, interleave
-from primdispatch.kernels.source import Reader, Source
-from primdispatch.kernels.tasks import unravel
+from primdispatch.ops.window import Triple
 
 Count = TypeVar("Count", int, Int)
 
@@ -48,7 +48,7 @@ class Convolve:
     mixed: int  # channels that stay interleaved, each with its own filter: a row is one long plane
     tile: Tile
     block_columns: int
-    epilogue: Epilogue
+    epilogue: VectorEpilogue
 
     @property
     def period(self) -> int:
@@ -162,7 +162,7 @@ class _Task:
         k, spec, tile = self.k, self.spec, self.spec.tile
         tap_floats = outputs if spec.mixed == 1 else spec.period * k.lanes
         depth = spec.ic * math.prod(spec.kernel)
-        weights = k.array(WEIGHTS) + (self.group * spec.oc + output) * depth
+        weights = k.array("weights") + (self.group * spec.oc + output) * depth
         totals = k.stack(tile.rows * outputs * tile.vectors)
         with (
             k.loop(self.rows, step=tile.rows) as row,
@@ -242,7 +242,7 @@ class _Task:
         k, spec = self.k, self.spec
         channels = max(spec.mixed, spec.dst_record)
 
-        def per_channel(start: int) -> Callable[[int], Vec]:
+        def per_channel(start: int) -> Callable[[str], Vec]:
             if channels == 1:
                 return lambda at: k.broadcast(k.array(at) + channel)
             pattern = [(start + lane) % channels for lane in range(k.lanes)]

@@ -11,11 +11,22 @@ from typing import cast
 
 import attrs
 
-from primdispatch.arrays.parts import Parts, packing_work, runs_of
+from primdispatch.backends.cpu.jit.builder import Builder
+from primdispatch.backends.cpu.jit.values import Int, Ptr
+from primdispatch.backends.cpu.kernels.gemm import gemm_conf
+from primdispatch.backends.cpu.kernels.indirection import Indirect
+from primdispatch.backends.cpu.kernels.interleaving import PartsExecutor
+from primdispatch.backends.cpu.kernels.rows import Block, Consecutive, Rows
+from primdispatch.backends.cpu.kernels.source import Reader
 from primdispatch.core.cost import total
 from primdispatch.core.counting import round_up
 from primdispatch.core.implementation import GENERATED, Algorithm, Conf, Target
-from primdispatch.core.phases import (
+from primdispatch.core.problem import Problem as Problem
+from primdispatch.core.reason import Refusal, unsupported
+from primdispatch.host.isa import Isa
+from primdispatch.impls.subpixel.results import Interleaved
+from primdispatch.ops.convolution.parts import Parts, packing_work, runs_of
+from primdispatch.ops.convolution.phases import (
     Part,
     convolution_of,
     fewest_parts,
@@ -23,17 +34,9 @@ from primdispatch.core.phases import (
     stacked_axes,
     stacked_parts,
 )
-from primdispatch.core.problem import Problem, Triple
-from primdispatch.core.reason import Refusal, unsupported
-from primdispatch.host.isa import Isa
-from primdispatch.impls.subpixel.results import Interleaved
-from primdispatch.jit.builder import Builder
-from primdispatch.jit.values import Int, Ptr
-from primdispatch.kernels.gemm import gemm_conf
-from primdispatch.kernels.indirection import Indirect
-from primdispatch.kernels.interleaving import PartsExecutor
-from primdispatch.kernels.rows import Block, Consecutive, Rows
-from primdispatch.kernels.source import Reader
+from primdispatch.ops.convolution.problem import Convolution
+from primdispatch.ops.window import Triple
+from primdispatch.units import counted
 
 _MAX_PARTS = 512
 _MAX_UNSTACKED = 16
@@ -53,11 +56,11 @@ class _NoRows:
     ) -> Callable[[Int, Int], list[Ptr]]:
         return lambda tile, tap: []
 
-    def following(self, reader: Reader, block: Block) -> None:
+    def next_block(self, reader: Reader, block: Block) -> None:
         return None
 
 
-def _part_conf(p: Problem, target: Target, isa: Isa, part: Part, is_alone: bool) -> Conf:
+def _part_conf(p: Convolution, target: Target, isa: Isa, part: Part, is_alone: bool) -> Conf:
     conv, _ = convolution_of(p, part)
     rows: Rows = Indirect.of(conv)
     if not all(run.taps for run in part):
@@ -72,7 +75,7 @@ def _part_conf(p: Problem, target: Target, isa: Isa, part: Part, is_alone: bool)
     return gemm_conf(conv, target, isa, rows, "", results)
 
 
-def _conf(p: Problem, target: Target, isa: Isa, parts: list[Part]) -> Conf:
+def _conf(p: Convolution, target: Target, isa: Isa, parts: list[Part]) -> Conf:
     alike: dict[object, Conf] = {}  # parts of one form share a kernel
     confs = []
     for part in parts:
@@ -81,9 +84,9 @@ def _conf(p: Problem, target: Target, isa: Isa, parts: list[Part]) -> Conf:
             alike[form] = _part_conf(p, target, isa, part, len(parts) == 1)
         confs.append(alike[form])
     packing, phases = Parts.of(p, parts, confs), math.prod(p.strides)
-    counted = f"{phases} phase{'s' * (phases > 1)} in {len(parts)} GEMM{'s' * (len(parts) > 1)}"
+    split = f"{counted(phases, 'phase')} in {counted(len(parts), 'GEMM')}"
     return Conf(
-        summary=counted + confs[0].summary,
+        summary=split + confs[0].summary,
         executor=PartsExecutor.of(packing, confs),
         packing=packing,
         packing_work=packing_work(p, confs),
@@ -92,7 +95,7 @@ def _conf(p: Problem, target: Target, isa: Isa, parts: list[Part]) -> Conf:
     )
 
 
-def init_conf(p: Problem, target: Target) -> Conf | Refusal:
+def init_conf(p: Convolution, target: Target) -> Conf | Refusal:
     assert target.isa
     if (count := fewest_parts(p)) <= _MAX_PARTS:
         count = math.prod(map(len, stacked_axes(p)))
@@ -103,7 +106,7 @@ def init_conf(p: Problem, target: Target) -> Conf | Refusal:
     # Stacked phases compute a border of blocks that the padding trims; single ones do not.
     if count < math.prod(p.strides) <= _MAX_UNSTACKED and (any(p.pad_l) or any(p.pad_r)):
         confs.append(_conf(p, target, target.isa, single_parts(p)))
-    return min(confs, key=lambda conf: conf.seconds(p, target.isa))
+    return min(confs, key=lambda conf: conf.seconds(p, target))
 
 
 ALGORITHM = Algorithm("subpixel", (GENERATED,), init_conf)

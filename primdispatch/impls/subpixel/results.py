@@ -5,17 +5,17 @@ from typing import NamedTuple
 
 import attrs
 
+from primdispatch.backends.cpu.jit.builder import Builder, Lanes
+from primdispatch.backends.cpu.jit.values import Index, Int, Ptr
+from primdispatch.backends.cpu.jit.vectors import IntVec, Vec
+from primdispatch.backends.cpu.kernels.epilogue import VectorEpilogue
+from primdispatch.backends.cpu.kernels.interleaving import first_output
+from primdispatch.backends.cpu.kernels.microkernel import Sums
+from primdispatch.backends.cpu.kernels.results import each_row
+from primdispatch.backends.cpu.kernels.rows import Block
+from primdispatch.backends.cpu.kernels.tasks import positions_from
 from primdispatch.core.counting import CACHE_LINE, ceil_div
-from primdispatch.core.problem import Triple
-from primdispatch.jit.builder import Builder, Lanes
-from primdispatch.jit.values import Index, Int, Ptr
-from primdispatch.jit.vectors import IntVec, Vec
-from primdispatch.kernels.epilogue import DST, Epilogue
-from primdispatch.kernels.interleaving import first_output
-from primdispatch.kernels.microkernel import Sums
-from primdispatch.kernels.results import each_row
-from primdispatch.kernels.rows import Block
-from primdispatch.kernels.tasks import positions_from
+from primdispatch.ops.window import Triple
 
 _TILES_AHEAD = 2
 
@@ -33,11 +33,11 @@ class Interleaved:
     strides: Triple
     run: int
 
-    def following(self, dst: Ptr, block: Block) -> None:
+    def next_block(self, dst: Ptr, block: Block) -> None:
         return None
 
     def writer(
-        self, k: Builder, epilogue: Epilogue, block: Block, column: Index, columns: int
+        self, k: Builder, epilogue: VectorEpilogue, block: Block, column: Index, columns: int
     ) -> Callable[[Int, Sums], None]:
         return _Writer(k, self, epilogue, block, column, columns).finish
 
@@ -49,7 +49,7 @@ class _Place(NamedTuple):
     start: Index  # in its run
     offset: Index  # from the block's first output
     lanes: Lanes
-    per_channel: Callable[[int], Vec]
+    per_channel: Callable[[str], Vec]
 
 
 class _Writer:
@@ -57,7 +57,7 @@ class _Writer:
         self,
         k: Builder,
         spec: Interleaved,
-        epilogue: Epilogue,
+        epilogue: VectorEpilogue,
         block: Block,
         column: Index,
         columns: int,
@@ -109,7 +109,7 @@ class _Writer:
         is_plain = (left >= rows) & (column + rows <= self.blocks[0])
         for axis, (first, count) in enumerate(zip(corner, spec.counts, strict=True)):
             if count > 1:
-                last = first + (count + (rows - 1) * spec.strides[2] * (axis == 2))
+                last = first + (count + (rows - 1) * spec.strides[2] if axis == 2 else count)
                 is_plain &= (first >= 0) & (last <= self.size[axis])
 
         for row, vectors in each_row(k, self.epilogue, sums, is_plain, left):
@@ -127,7 +127,7 @@ class _Writer:
 
     def _prefetch(self, offset: Int) -> None:
         """The lines that a later tile will write, where the runs leave no gaps along a row."""
-        dst, spec = self.k.array(DST, self.epilogue.dtype), self.spec
+        dst, spec = self.k.array("dst", self.epilogue.dtype), self.spec
         if spec.run == spec.strides[2] * self.channels <= 2 * self.k.lanes:
             length = self.block.rows * spec.run
             for place in self.places:

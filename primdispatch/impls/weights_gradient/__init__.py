@@ -1,16 +1,17 @@
 """The gradient of the weights: for each tap, the source transposed times the result's gradient.
 
 The sum runs over all the pixels of the batch. Executors add each band's share to a buffer of
-totals, which takes the place of the packed weights.
+totals.
 """
 
 from primdispatch.core.implementation import GENERATED, Algorithm, Conf, Target
-from primdispatch.core.problem import Problem
+from primdispatch.core.problem import Problem as Problem
 from primdispatch.core.reason import Refusal, unsupported
 from primdispatch.impls.weights_gradient import generated, on_numpy
+from primdispatch.ops.convolution.gradient import WeightsGradient
 
 
-def _depthwise(p: Problem, target: Target) -> Conf | Refusal:
+def _depthwise(p: WeightsGradient, target: Target) -> Conf | Refusal:
     reasons = [
         unsupported(f"{name}_per_group", count, 1, message=f"a group has {count} {what}, want 1")
         for name, count, what in (("ic", p.ic, "inputs"), ("oc", p.oc, "outputs"))
@@ -22,10 +23,11 @@ def _depthwise(p: Problem, target: Target) -> Conf | Refusal:
     return generated.depthwise_conf(p, target, isa) if isa else on_numpy.depthwise_conf(p, target)
 
 
-def _gemm(p: Problem, target: Target) -> Conf:
+def _gemm(p: WeightsGradient, target: Target) -> Conf:
     isa = target.isa
     return generated.gemm_conf(p, target, isa) if isa else on_numpy.gemm_conf(p, target)
 
 
 DEPTHWISE = Algorithm("depthwise", (GENERATED, "numpy"), _depthwise)
+REFERENCE = Algorithm("reference", ("numpy",), on_numpy.reference_conf)
 GEMM = Algorithm("gemm", (GENERATED, "numpy"), _gemm)

@@ -1,21 +1,22 @@
 """The gradient of the weights on generated code: its tasks and its cost."""
 
-import attrs
+from collections.abc import Callable
 
-from primdispatch.arrays.executor import Permuted
+from primdispatch.backends.cpu.jit.cache import Spec
+from primdispatch.backends.cpu.kernels.executor import GeneratedExecutor, Tasks
+from primdispatch.backends.cpu.kernels.indirection import Indirect
+from primdispatch.backends.cpu.kernels.microkernel import choose_rows, micro_kernel
+from primdispatch.backends.cpu.kernels.panels import Panels
+from primdispatch.backends.cpu.kernels.products import FLOATS
+from primdispatch.backends.cpu.kernels.source import Source
 from primdispatch.core.cost import Work
 from primdispatch.core.counting import ceil_div, even_block, round_up, useful_threads
 from primdispatch.core.implementation import Conf, Target
-from primdispatch.core.problem import Extent, Problem
+from primdispatch.core.strides import Shape
 from primdispatch.host.isa import Isa
 from primdispatch.impls.weights_gradient.kernel import Channelwise, Operands, Products
-from primdispatch.impls.weights_gradient.totals import SUBTOTAL_PIXELS, totals
-from primdispatch.kernels.indirection import Indirect
-from primdispatch.kernels.microkernel import choose_rows, micro_kernel
-from primdispatch.kernels.panels import Panels
-from primdispatch.kernels.products import FLOATS
-from primdispatch.kernels.runner import GeneratedExecutor, Tasks
-from primdispatch.kernels.source import Source
+from primdispatch.impls.weights_gradient.totals import SUBTOTAL_PIXELS, totals_dtype
+from primdispatch.ops.convolution.gradient import GradientConf, WeightsGradient
 
 _BAND_FLOPS = 2e10  # a task runs over a whole band, and Python sees Ctrl-C only between them
 _MOST_PANELS = 4  # of a task: their copies stay in L2
@@ -23,27 +24,31 @@ _SLAB_TILES = 8
 _TABLE_FLOATS = 1 << 18
 
 
-def _operands(p: Problem, rows: Indirect, packing: Permuted) -> Operands:
+def _operands(p: WeightsGradient, rows: Indirect) -> Operands:
     pixels = max(1, min(SUBTOTAL_PIXELS, _TABLE_FLOATS // rows.pixel_floats))
-    dtype = packing.dtype if pixels == SUBTOTAL_PIXELS else "f64"
-    return Operands(Source.of(p), rows, pixels, p.dst.dtype, p.out_channels, dtype)
+    dtype = totals_dtype(p) if pixels == SUBTOTAL_PIXELS else "f64"
+    return Operands(Source(p.src.dtype), rows, pixels, p.dst.dtype, p.out_channels, dtype)
+
+
+def _executor(kernel: Spec, cut: Callable[[Shape, int], Tasks]) -> GeneratedExecutor:
+    return GeneratedExecutor(kernel, cut, values=lambda p, views: p.sizes)
 
 
 def _conf(
-    p: Problem,
+    p: WeightsGradient,
     target: Target,
     summary: str,
     executor: GeneratedExecutor,
-    packing: Permuted,
+    totals: tuple[str, str],
     flops: float,
 ) -> Conf:
     tasks = executor.cut(p.extent, target.threads)
     band = int(p.data_bytes * _BAND_FLOPS * target.threads / max(flops, 1))
-    return Conf(
+    return GradientConf(
         summary=summary,
         executor=executor,
-        packing=packing,
-        packing_work=Work(calls=0),
+        totals_order=totals[0],
+        totals_dtype=totals[1],
         work=Work(
             flops=flops, bytes=p.data_bytes, threads=useful_threads(tasks.count, target.threads)
         ),
@@ -53,10 +58,10 @@ def _conf(
     )
 
 
-def gemm_conf(p: Problem, target: Target, isa: Isa) -> Conf:
-    rows, packing = Indirect.of(p), totals(p, "gidhwo")
-    operands = _operands(p, rows, packing)
-    panels = Panels.of(p, isa, FLOATS, 1, operands.pixels).of_one_group
+def gemm_conf(p: WeightsGradient, target: Target, isa: Isa) -> Conf:
+    rows = Indirect.of(p)
+    operands = _operands(p, rows)
+    panels = Panels.of(p.weights_shape, isa, FLOATS, 1, operands.pixels).of_one_group
     height = choose_rows(isa, panels.vectors, rows.run)
     micro = micro_kernel(
         isa, FLOATS, height, panels.vectors, 1, SUBTOTAL_PIXELS, 1, target.l2_bytes
@@ -65,7 +70,7 @@ def gemm_conf(p: Problem, target: Target, isa: Isa) -> Conf:
     kernel = Products(operands, panels, micro, slab)
     units = rows.taps * ceil_div(rows.run, slab)
 
-    def cut(extent: Extent, threads: int) -> Tasks:
+    def cut(extent: Shape, threads: int) -> Tasks:
         block_panels = even_block(panels.count, _MOST_PANELS)
         columns = p.groups * ceil_div(panels.count, block_panels)
         block_units = ceil_div(units, 1 if columns % threads == 0 else threads)
@@ -82,23 +87,22 @@ def gemm_conf(p: Problem, target: Target, isa: Isa) -> Conf:
     per_pixel = rows.taps * round_up(rows.run, height) * panels.padded_oc
     per_pixel = int(per_pixel * micro.time_per_product(panels.vectors)) + 8 * isa.lanes * units
     summary = f"GEMM over pixels, tiles of {height}x{min(panels.width, panels.padded_oc)}"
-    packing = attrs.evolve(packing, dtype=operands.totals)
-    flops = 2.2 * p.pixels * p.groups * per_pixel
-    return _conf(p, target, summary, GeneratedExecutor(kernel, cut), packing, flops)
+    flops, executor = 2.2 * p.pixels * p.groups * per_pixel, _executor(kernel, cut)
+    return _conf(p, target, summary, executor, ("gidhwo", operands.totals), flops)
 
 
-def depthwise_conf(p: Problem, target: Target, isa: Isa) -> Conf:
-    rows, packing = Indirect(p.groups, 1, p.kernel, p.strides, p.dilation), totals(p, "dhwgio")
-    operands, vectors = _operands(p, rows, packing), ceil_div(p.groups, isa.lanes)
+def depthwise_conf(p: WeightsGradient, target: Target, isa: Isa) -> Conf:
+    rows = Indirect(p.groups, 1, p.kernel, p.strides, p.dilation)
+    operands, vectors = _operands(p, rows), ceil_div(p.groups, isa.lanes)
     taps = even_block(p.taps, 9)
     fewest = ceil_div(vectors, max(1, min(4, (isa.registers - 5) // taps)))
     kernel = Channelwise(isa, operands, taps, ceil_div(vectors, round_up(fewest, target.threads)))
     pieces = ceil_div(vectors, kernel.vectors)
 
-    def cut(extent: Extent, threads: int) -> Tasks:
+    def cut(extent: Shape, threads: int) -> Tasks:
         block = ceil_div(pieces, threads)
         return Tasks(ceil_div(pieces, block), 4 * operands.table_floats, {"block": block})
 
-    packing = attrs.evolve(packing, dtype=operands.totals)
+    totals = ("dhwgio", operands.totals)
     flops = 2 * p.pixels * p.taps * isa.lanes * (3 * vectors + 12)
-    return _conf(p, target, "channels in the lanes", GeneratedExecutor(kernel, cut), packing, flops)
+    return _conf(p, target, "channels in the lanes", _executor(kernel, cut), totals, flops)

@@ -9,17 +9,16 @@ from collections.abc import Callable, Iterator
 
 import attrs
 
+from primdispatch.backends.cpu.jit.builder import Builder, Var
+from primdispatch.backends.cpu.jit.values import Index, Int, Ptr
+from primdispatch.backends.cpu.kernels.indirection import Indirect
+from primdispatch.backends.cpu.kernels.microkernel import MicroKernel, values_of
+from primdispatch.backends.cpu.kernels.panels import Panels
+from primdispatch.backends.cpu.kernels.rows import Block
+from primdispatch.backends.cpu.kernels.source import Reader, Source
+from primdispatch.backends.cpu.kernels.tasks import unravel
 from primdispatch.core.counting import LINE_FLOATS, ceil_div, round_up
 from primdispatch.host.isa import Isa
-from primdispatch.jit.builder import Builder, Var
-from primdispatch.jit.values import Index, Int, Ptr
-from primdispatch.kernels.epilogue import DST, WEIGHTS
-from primdispatch.kernels.indirection import Indirect
-from primdispatch.kernels.microkernel import MicroKernel, values_of
-from primdispatch.kernels.panels import Panels
-from primdispatch.kernels.rows import Block
-from primdispatch.kernels.source import Reader, Source
-from primdispatch.kernels.tasks import unravel
 
 Cells = Callable[[Int, Index], Ptr]  # the source run of (pixel of the chunk, tap)
 _PIXELS_AHEAD = 8
@@ -45,7 +44,7 @@ class Operands:
         with k.loop(k.arg("pixels"), step=self.pixels) as first:
             count = (k.arg("pixels") - first).at_most(self.pixels)
             rows_of = self.rows.locate(k, reader, k.scratch, Block(group, first, count, 1))
-            start = k.array(DST, self.diff_dst) + first * self.channels
+            start = k.array("dst", self.diff_dst) + first * self.channels
             yield count, lambda pixel, tap: rows_of(pixel, k.integer(tap))[0], start
 
 
@@ -146,7 +145,7 @@ class Products:
         """`place` is the group, the slab's first index in [tap][ic], and the panel's column."""
         micro, (group, first, column) = self.micro, place
         _, oc, ic, *kernel = self.panels.shape
-        taps, totals = math.prod(kernel), k.array(WEIGHTS, self.operands.totals)
+        taps, totals = math.prod(kernel), k.array("totals", self.operands.totals)
         with k.loop(values, step=micro.rows) as top:
 
             def targets(row: int) -> Iterator[tuple[Ptr, int]]:
@@ -191,7 +190,7 @@ class Channelwise:
         self, k: Builder, count: Int, cells: Cells, diff_dst: Ptr, channel: Index, width: int
     ) -> None:
         channels, starts = self.operands.channels, range(0, width, k.lanes)
-        totals = k.array(WEIGHTS, self.operands.totals) + channel
+        totals = k.array("totals", self.operands.totals) + channel
         for first, taps in k.pieces(self.operands.rows.taps, self.taps):
             sums = {(tap, n): Var(k.zero) for tap in range(taps) for n in starts}
             with k.loop(count) as pixel:

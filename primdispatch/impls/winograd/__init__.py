@@ -8,16 +8,17 @@ product per tile position (Lavin and Gray, "Fast Algorithms for Convolutional Ne
 from collections.abc import Iterator
 
 from primdispatch.core.implementation import GENERATED, Algorithm, Conf, Target
-from primdispatch.core.problem import Problem
+from primdispatch.core.problem import Problem as Problem
 from primdispatch.core.reason import Reason, Refusal, unsupported
 from primdispatch.core.types import inexact_refusals
 from primdispatch.impls.winograd import integer
 from primdispatch.impls.winograd.generated import generated_conf
 from primdispatch.impls.winograd.on_numpy import numpy_conf
 from primdispatch.impls.winograd.transforms import TILES
+from primdispatch.ops.convolution.problem import Convolution
 
 
-def _refusals(p: Problem, target: Target) -> Iterator[Reason]:
+def _refusals(p: Convolution, target: Target) -> Iterator[Reason]:
     if p.spatial(p.kernel) != (3, 3):
         yield unsupported("kernel", p.spatial(p.kernel), (3, 3))
     if p.strides != (1, 1, 1):
@@ -33,7 +34,7 @@ def _refusals(p: Problem, target: Target) -> Iterator[Reason]:
         yield unsupported("exactness", p.sum_bound, most, message=message)
 
 
-def init_conf(p: Problem, target: Target) -> Conf | Refusal:
+def init_conf(p: Convolution, target: Target) -> Conf | Refusal:
     if reasons := tuple(_refusals(p, target)):
         return reasons
     isa = target.isa
@@ -41,7 +42,7 @@ def init_conf(p: Problem, target: Target) -> Conf | Refusal:
         generated_conf(p, target, isa, tile) if isa else numpy_conf(p, target, tile)
         for tile in ((integer.TILE,) if p.is_integer else TILES)
     )
-    return min(confs, key=lambda conf: conf.seconds(p, target.isa))
+    return min(confs, key=lambda conf: conf.seconds(p, target))
 
 
 ALGORITHM = Algorithm("winograd", (GENERATED, "numpy"), init_conf, kind="winograd")

@@ -3,24 +3,26 @@
 import functools
 
 import attrs
+import numpy as np
 
-from primdispatch.arrays.buffers import Shape
+from primdispatch.backends.cpu.engine import loaded_launch
+from primdispatch.backends.cpu.kernels.epilogue import VectorEpilogue
+from primdispatch.backends.cpu.kernels.executor import GeneratedExecutor, Tasks
+from primdispatch.backends.cpu.kernels.microkernel import choose_rows, micro_kernel
+from primdispatch.backends.cpu.kernels.panels import Panels
+from primdispatch.backends.cpu.kernels.products import FLOATS, pairs_for
+from primdispatch.backends.cpu.kernels.source import Source
 from primdispatch.core.cost import Work
 from primdispatch.core.counting import ceil_div, round_up, useful_threads
 from primdispatch.core.implementation import Conf, Target
-from primdispatch.core.problem import Extent, Problem
+from primdispatch.core.program import Launch, Run
+from primdispatch.core.strides import Shape
 from primdispatch.desc.dtypes import Array
 from primdispatch.host.isa import Isa
 from primdispatch.impls.winograd import limits
 from primdispatch.impls.winograd.integer import IntegerConvolve, IntegerPacking
 from primdispatch.impls.winograd.kernel import Convolve, TransformWeights, spread_stride
-from primdispatch.jit.pool import Job
-from primdispatch.kernels.epilogue import Epilogue
-from primdispatch.kernels.microkernel import choose_rows, micro_kernel
-from primdispatch.kernels.panels import Panels
-from primdispatch.kernels.products import FLOATS, pairs_for
-from primdispatch.kernels.runner import GeneratedExecutor, Tasks
-from primdispatch.kernels.source import Source
+from primdispatch.ops.convolution.problem import Convolution
 
 # Tiles in a block: to be worth keeping the weights in L2 beside them, and to hide fetching the
 # weights from further away.
@@ -54,18 +56,26 @@ class _Packing:
     def pack(self, weights: Array, packed: Array, threads: int) -> None:
         panels = self.panels
         panels.pack(weights, packed, threads)
-        values = {"ic": self.shape[2], "padded_oc": panels.padded_oc, "width": panels.width}
-        spec = TransformWeights(panels.isa, self.tile)
-        Job(spec, values, tasks=panels.count, threads=threads)(packed)
+        _transformer(self, threads)(packed)
         packed[-limits.HEADER_VALUES :][:3] = limits.Limits.of(weights, packed.dtype)
 
 
-def _tile_count(extent: Extent, tile: int) -> int:
+@functools.lru_cache(maxsize=48)
+def _transformer(packing: _Packing, threads: int) -> Run:
+    """The program that fills in the transformed weights. Single calls run it each time."""
+    panels, spec = packing.panels, TransformWeights(packing.panels.isa, packing.tile)
+    values = {"ic": packing.shape[2], "padded_oc": panels.padded_oc, "width": panels.width}
+    sharing = (panels.count, min(threads, panels.count))
+    like = np.empty(0, np.float32)
+    return loaded_launch(lambda packed: Launch(spec, {"weights": packed}, values, *sharing), like)
+
+
+def _tile_count(extent: Shape, tile: int) -> int:
     return extent[0] * ceil_div(extent[2], tile) * ceil_div(extent[3], tile)
 
 
 def _cut(
-    packing: _Packing | IntegerPacking, rows: int, l2_bytes: int, extent: Extent, threads: int
+    packing: _Packing | IntegerPacking, rows: int, l2_bytes: int, extent: Shape, threads: int
 ) -> Tasks:
     count = _tile_count(extent, packing.tile)
     panels, positions = packing.panels, (packing.tile + 2) ** 2
@@ -97,15 +107,15 @@ def _cut(
     return Tasks(tile_blocks * ceil_div(panels.count, block_panels), task_bytes, values)
 
 
-def generated_conf(p: Problem, target: Target, isa: Isa, tile: int) -> Conf:
+def generated_conf(p: Convolution, target: Target, isa: Isa, tile: int) -> Conf:
     packing: _Packing | IntegerPacking
     kernel: type[Convolve]
     if p.is_integer:
-        panels = Panels.of(attrs.evolve(p, kernel=(1, 4, 4)), isa, pairs_for(isa), 16, p.ic)
+        panels = Panels.of((1, p.oc, p.ic, 1, 4, 4), isa, pairs_for(isa), 16, p.ic)
         packing, kernel = IntegerPacking(panels), IntegerConvolve
         packing_work = Work(numpy_bytes=40 * p.weights_elements, calls=60)
     else:
-        panels = Panels.of(p, isa, FLOATS, p.taps, p.ic)
+        panels = Panels.of(p.weights_shape, isa, FLOATS, p.taps, p.ic)
         packing, kernel = _Packing(panels, tile), Convolve
         packing_work = Work(bytes=7 * packing.size, threads=target.threads, calls=24)
     count = _tile_count(p.extent, tile)
@@ -118,7 +128,7 @@ def generated_conf(p: Problem, target: Target, isa: Isa, tile: int) -> Conf:
     )
     if not p.is_integer:
         micro = attrs.evolve(micro, chunk=min(micro.chunk, limits.LONGEST_RUNNING_SUM))
-    epilogue, positions = Epilogue.of(p), (tile + 2) ** 2
+    epilogue, positions = VectorEpilogue.of(p), (tile + 2) ** 2
     products = micro.run * panels.padded_oc * micro.time_per_product(panels.vectors)
     transforms = (
         14 * round_up(micro.run, isa.lanes) * (tasks.count // tile_blocks) + 16 * panels.padded_oc
@@ -130,7 +140,8 @@ def generated_conf(p: Problem, target: Target, isa: Isa, tile: int) -> Conf:
         + 2 * epilogue.operations * p.dst_elements
     )
     return Conf(
-        summary=f"F({tile},3) in blocks of {block} tiles" + f", {panels.product}" * p.is_integer,
+        summary=f"F({tile},3) in blocks of {block} tiles"
+        + (f", {panels.product}" if p.is_integer else ""),
         executor=GeneratedExecutor(kernel(Source.of(p), panels, tile, micro, epilogue), cut),
         packing=packing,
         packing_work=packing_work,

@@ -5,9 +5,9 @@ from __future__ import annotations
 import functools
 from collections.abc import Callable, Sequence
 
-from primdispatch.jit.builder import Builder, Var
-from primdispatch.jit.values import Flag, Int, Ptr, Words
-from primdispatch.jit.vectors import Vec
+from primdispatch.backends.cpu.jit.builder import Builder, Var
+from primdispatch.backends.cpu.jit.values import Flag, Int, Ptr, Words
+from primdispatch.backends.cpu.jit.vectors import Vec
 
 # What a tile's sums need, as bits. With none, they are good as they are.
 DIRECT, ROUNDED, CLAMPED = 1, 2, 4

@@ -10,15 +10,15 @@ from typing import TypeVar
 import attrs
 import numpy as np
 
-from primdispatch.arrays.buffers import Shape
+from primdispatch.backends.cpu.jit.builder import Builder
+from primdispatch.backends.cpu.jit.values import Index, Int, Words
+from primdispatch.backends.cpu.jit.vectors import IntVec, Vector
+from primdispatch.backends.cpu.kernels.panels import Panels
 from primdispatch.core.counting import round_up
+from primdispatch.core.strides import Shape
 from primdispatch.core.types import S32_MAX
 from primdispatch.desc.dtypes import Array
 from primdispatch.impls.winograd.kernel import Convolve, Task
-from primdispatch.jit.builder import Builder
-from primdispatch.jit.values import Index, Int, Words
-from primdispatch.jit.vectors import IntVec, Vector
-from primdispatch.kernels.panels import Panels
 
 T = TypeVar("T")
 

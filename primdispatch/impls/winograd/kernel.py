@@ -9,25 +9,25 @@ from collections.abc import Iterator, Sequence
 import attrs
 import numpy as np
 
+from primdispatch.backends.cpu.jit.builder import Builder, Lanes, Var
+from primdispatch.backends.cpu.jit.values import Index, Int, Ptr, Words
+from primdispatch.backends.cpu.jit.vectors import Vec
+from primdispatch.backends.cpu.kernels.epilogue import VectorEpilogue
+from primdispatch.backends.cpu.kernels.microkernel import MicroKernel, Sums
+from primdispatch.backends.cpu.kernels.panels import Panels
+from primdispatch.backends.cpu.kernels.source import Reader, Source
+from primdispatch.backends.cpu.kernels.tasks import positions_from
 from primdispatch.core.counting import LINE_FLOATS, round_up
 from primdispatch.core.types import F32
 from primdispatch.desc.dtypes import Array
 from primdispatch.host.isa import Isa
 from primdispatch.impls.winograd.guard import Guard, mend
 from primdispatch.impls.winograd.transforms import transforms
-from primdispatch.jit.builder import Builder, Lanes, Var
-from primdispatch.jit.values import Index, Int, Ptr, Words
-from primdispatch.jit.vectors import Vec
-from primdispatch.kernels.epilogue import DST, WEIGHTS, Epilogue
-from primdispatch.kernels.microkernel import MicroKernel, Sums
-from primdispatch.kernels.panels import Panels
-from primdispatch.kernels.source import Reader, Source
-from primdispatch.kernels.tasks import positions_from
 
 
 def spread_stride(words: int) -> int:
     """Between the tiles of one position. Strides of whole pages would share one cache set."""
-    return round_up(words, LINE_FLOATS) + LINE_FLOATS * (words % 256 == 0)
+    return round_up(words, LINE_FLOATS) if words % 256 else words + LINE_FLOATS
 
 
 def _combine(coefficients: Sequence[float], vectors: Sequence[Vec]) -> Vec:
@@ -73,8 +73,8 @@ class TransformWeights:
         ic, padded_oc, side = k.arg("ic"), k.arg("padded_oc"), self.tile + 2
         first = k.index * k.arg("width")
         step = (padded_oc - first).at_most(k.arg("width")) * ic
-        plain = k.array(0) + first * ic * 9
-        spread = k.array(0) + (padded_oc * 9 + first * side**2) * ic
+        plain = k.array("weights") + first * ic * 9
+        spread = k.array("weights") + (padded_oc * 9 + first * side**2) * ic
         matrix = transforms(self.tile).weights
         # One row of positions at a time: all at once would write to more pages than the TLB holds.
         for row in range(side):
@@ -93,7 +93,7 @@ class Convolve:
     panels: Panels
     tile: int
     micro: MicroKernel
-    epilogue: Epilogue
+    epilogue: VectorEpilogue
 
     @property
     def isa(self) -> Isa:
@@ -174,7 +174,7 @@ class Task:
     def transform_tile(self, table: Words, index: Int, y: Int, x: Int) -> None:
         """Transform the pixels in `table`, and judge them."""
         k, tile, target = self.k, self.spec.tile, self.spread + index * self.stride
-        limits = k.array(WEIGHTS) + self.spec.panels.size // 9 * (9 + self.side**2)
+        limits = k.array("weights") + self.spec.panels.size // 9 * (9 + self.side**2)
         guard = Guard(k, limits, tile, self.ic, self.reader.dtype)
         if self.reader.array.itemsize < k.isa.narrowest_mask:
             for first, count in k.pieces(self.ic, k.lanes):
@@ -209,7 +209,7 @@ class Task:
     def multiply(self, channel: Index, width: int) -> None:
         k, positions, rows = self.k, self.side**2, self.spec.micro.rows
         start, depth = self.plain_panels * self.spec.panels.size, self.spec.micro.run
-        panel = k.array(WEIGHTS) + (start + channel * (positions * depth))
+        panel = k.array("weights") + (start + channel * (positions * depth))
         with k.loop(positions) as position:
 
             def rows_of(tile: Int, tap: Int) -> list[Ptr]:
@@ -234,7 +234,7 @@ class Task:
         k, side, tile = self.k, self.side, self.spec.tile
         matrix, width = transforms(tile).sums, round_up(channels, k.lanes)
         half, oc = k.stack(tile * side), self.spec.panels.oc
-        dst = k.array(DST, self.spec.epilogue.dtype)
+        dst = k.array("dst", self.spec.epilogue.dtype)
         with self.tiles() as (index, image, y, x), k.loop(width, step=k.lanes) as at:
             lanes: Lanes = k.first_lanes(channels - at) if channels < width else None
             products = self.products + (index * (side**2 * width) + at)
@@ -246,7 +246,7 @@ class Task:
             with k.loop((k.arg("out_h") - y).at_most(tile)) as row:
                 mixed = [k.load(half + (row * side + column) * k.lanes) for column in range(side)]
                 sums = [Var(vector) for vector in _gather(matrix, mixed)]
-                panel = k.array(WEIGHTS) + (channel * (9 * self.ic) + at)
+                panel = k.array("weights") + (channel * (9 * self.ic) + at)
                 direct = functools.partial(self._recompute, sums, panel, width, image, y + row, x)
                 mend(k, sums, k.load_int(self.verdicts + index), direct)
                 pixel = ((image * k.arg("out_h") + y + row) * k.arg("out_w") + x) * oc

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from primdispatch.arrays.guards import facts_of, largest_norm
+from primdispatch.backends.numpy.guards import facts_of, largest_norm
 from primdispatch.core.counting import LINE_FLOATS
 from primdispatch.desc.dtypes import Array
 

@@ -7,19 +7,25 @@ from collections.abc import Iterator
 import attrs
 import numpy as np
 
-from primdispatch.arrays import gemm
-from primdispatch.arrays.blas import blas_threads
-from primdispatch.arrays.buffers import Shape, read_only, shaped
-from primdispatch.arrays.direct import direct_sums
-from primdispatch.arrays.executor import Band, NumpyExecutor, flush_subnormals
-from primdispatch.arrays.guards import is_whole, sums_at, window_max
-from primdispatch.arrays.windows import copy_runs, numpy_copy, padded, sliding
+from primdispatch.backends.numpy import gemm
+from primdispatch.backends.numpy.blas import blas_threads
+from primdispatch.backends.numpy.buffers import array_of, shaped
+from primdispatch.backends.numpy.calls import copy_call
+from primdispatch.backends.numpy.direct import direct_sums
+from primdispatch.backends.numpy.executor import Band, NumpyExecutor
+from primdispatch.backends.numpy.guards import is_whole, sums_at, window_max
+from primdispatch.backends.numpy.packing import flush_subnormals
+from primdispatch.backends.numpy.windows import copy_runs, padded, sliding
 from primdispatch.core.counting import ceil_div
-from primdispatch.core.implementation import Call, Conf, Target
-from primdispatch.core.problem import Extent, Layout, Problem
+from primdispatch.core.implementation import Conf, Target
+from primdispatch.core.problem import Layout
+from primdispatch.core.program import Call
+from primdispatch.core.strides import Shape
+from primdispatch.core.view import View
 from primdispatch.desc.dtypes import NUMPY_DTYPES, Array
 from primdispatch.impls.winograd.limits import HEADER_VALUES, Limits
 from primdispatch.impls.winograd.transforms import transforms
+from primdispatch.ops.convolution.problem import Convolution
 
 # Multiplied by this, a product overflows before any output that is made from it does.
 _ALARM = 4096
@@ -36,7 +42,7 @@ def _kronecker(tile: int, dtype: str) -> tuple[Array, ...]:
     t = transforms(tile)
     back = np.pad(np.kron(t.sums, t.sums), ((0, 1), (0, 1)), constant_values=((0, _ALARM), (0, 1)))
     matrices = (np.kron(t.source, t.source), np.kron(t.weights, t.weights), back)
-    return tuple(read_only(matrix.astype(NUMPY_DTYPES[dtype])) for matrix in matrices)
+    return tuple(matrix.astype(NUMPY_DTYPES[dtype]) for matrix in matrices)
 
 
 @attrs.frozen
@@ -76,19 +82,19 @@ class _Executor(NumpyExecutor):
     tile: int
     product: gemm.GroupedProduct
 
-    def grid(self, extent: Extent) -> tuple[int, int, int]:
+    def grid(self, extent: Shape) -> tuple[int, int, int]:
         return (extent[0], ceil_div(extent[2], self.tile), ceil_div(extent[3], self.tile))
 
-    def buffers(self, p: Problem, extent: Extent) -> list[Shape]:
+    def buffers(self, p: Convolution, extent: Shape) -> list[Shape]:
         images, rows, columns = self.grid(extent)
         source = (images, 1, rows * self.tile + 2, columns * self.tile + 2, p.ic)
         stage = (((self.tile + 2) ** 2 + 1) * images * rows * columns * max(p.ic, p.oc),)
         return [source, stage, stage, gemm.spare_shape(stage[0], p.ic)]
 
-    def temporary_bytes(self, p: Problem, extent: Extent) -> int:
+    def temporary_bytes(self, p: Convolution, extent: Shape) -> int:
         return math.prod(extent) * (p.ic + p.oc) * p.arithmetic.itemsize  # for `direct_sums`
 
-    def multiply(self, p: Problem, band: Band, buffers: list[Array]) -> Iterator[Call]:
+    def multiply(self, p: Convolution, band: Band, buffers: list[View]) -> Iterator[Call]:
         src, weights, bias, sums = band
         source, ping, pong, spare = buffers
         tile, side, grid = self.tile, self.tile + 2, self.grid(p.extent)
@@ -100,7 +106,7 @@ class _Executor(NumpyExecutor):
         image, _, row, column, channel = source.strides
         strides = (row, column, image, row * tile, column * tile, channel)
         tiles = shaped(ping, (side, side, *grid, p.ic))
-        yield copy_runs(tiles, np.ndarray(tiles.shape, source.dtype, source, 0, strides))
+        yield copy_runs(tiles, source.strided(tiles.shape, strides))
         spread = shaped(pong, (positions, count, p.ic))
         yield np.matmul, to_products, tiles.reshape(positions, -1), spread.reshape(positions, -1)
 
@@ -115,16 +121,16 @@ class _Executor(NumpyExecutor):
         tiles = outputs[:-1].reshape(tile, tile, *grid, p.oc).transpose(2, 3, 0, 4, 1, 5)
         shape = (grid[0], 1, grid[1] * tile, grid[2] * tile, p.oc)
         whole = sums if shape == sums.shape else shaped(ping, shape)
-        yield copy_runs(whole.reshape(tiles.shape), tiles)
+        yield copy_runs(whole.reshape(*tiles.shape), tiles)
         if whole is not sums:
-            yield numpy_copy(sums, whole[:, :, : sums.shape[2], : sums.shape[3]])
+            yield copy_call(sums, whole[:, :, : sums.shape[2], : sums.shape[3]])
         taps = matrices[:9].reshape(1, 1, 3, 3, p.ic, p.oc).transpose(0, 5, 4, 1, 2, 3)
         limits = weights[-HEADER_VALUES:][:3]
         yield self._mend, p, limits, outputs[-1], source, src, taps, bias, sums, ping
 
     def _mend(
         self,
-        p: Problem,
+        p: Convolution,
         stored_limits: Array,
         alarms: Array,
         source: Array,
@@ -148,10 +154,10 @@ class _Executor(NumpyExecutor):
         if limits.floor == 0 and not (src < 0).any():
             np.maximum(sums, offsets, out=sums)
         if count:
-            outputs, windows = np.nonzero(doubtful), sliding(source, p.out_size, p)
+            outputs, windows = np.nonzero(doubtful), array_of(sliding(View.of(source), p))
             sums[outputs] = sums_at(windows, np.moveaxis(taps[0], 1, -1), outputs) + offsets
 
-    def _doubtful(self, p: Problem, source: Array, ratio: float, spare: Array) -> Array:
+    def _doubtful(self, p: Convolution, source: Array, ratio: float, spare: Array) -> Array:
         """For each output, whether its tile is too loud for its window."""
         loudness = np.abs(source, out=shaped(spare, source.shape)).max(axis=-1)
         windows = window_max(loudness, p, p.out_size)
@@ -164,7 +170,7 @@ class _Executor(NumpyExecutor):
         return np.asarray(peaks[..., : p.out_size[1], : p.out_size[2]] / ratio > windows)
 
 
-def numpy_conf(p: Problem, target: Target, tile: int) -> Conf:
+def numpy_conf(p: Convolution, target: Target, tile: int) -> Conf:
     product = gemm.GroupedProduct.of(p, Layout.CHANNELS_LAST, target.threads)
     executor = _Executor(tile=tile, product=product, adds_bias=True)
     positions, count = (tile + 2) ** 2, math.prod(executor.grid(p.extent))

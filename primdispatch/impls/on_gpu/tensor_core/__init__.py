@@ -5,15 +5,18 @@ from collections.abc import Iterator
 
 import attrs
 
+from primdispatch.backends.gpu.conf import power_of_two, product_conf
+from primdispatch.backends.gpu.layer import Layer
 from primdispatch.core.counting import ceil_div, round_up
-from primdispatch.core.problem import Layout, Problem
+from primdispatch.core.implementation import Conf
+from primdispatch.core.problem import Layout
+from primdispatch.core.problem import Problem as Problem
 from primdispatch.core.reason import Reason, Refusal, unsupported
 from primdispatch.core.types import itemsize
-from primdispatch.gpu.conf import GpuConf, power_of_two
-from primdispatch.gpu.layer import Layer
 from primdispatch.host.gpu import Gpu
 from primdispatch.impls.on_gpu.tensor_core.gemm import HOPPER, ImplicitGemm
 from primdispatch.impls.on_gpu.tensor_core.kernel import TritonKernel
+from primdispatch.ops.product import Product
 
 _FLOATS = ("f16", "bf16", "f32")
 _LINE = 128  # bytes of each row in one step: the widest that shared memory swizzles
@@ -22,7 +25,7 @@ _COPY_ALIGNMENT = 16  # bytes, of every stride that the copy engine takes
 _LONGEST_BOX_SIDE, _LONGEST_BOX_STEP = 256, 8
 
 
-def _refusals(p: Problem, gpu: Gpu) -> Iterator[Reason]:
+def _refusals(p: Product, gpu: Gpu) -> Iterator[Reason]:
     if gpu.capability < 80:
         message = f"compute capability is {gpu.capability / 10}, want 8.0 or more"
         yield unsupported("capability", gpu.capability / 10, 8.0, message=message)
@@ -35,8 +38,8 @@ def _refusals(p: Problem, gpu: Gpu) -> Iterator[Reason]:
     if p.src.dtype == "f32" and p.fpmath == "strict":
         message = "tensor cores round f32 to tf32, which fpmath='strict' forbids"
         yield unsupported("fpmath", p.fpmath, "tf32", message=message, fix="pass fpmath='tf32'")
-    if p.ic * p.taps > _LONGEST_SUM:
-        yield unsupported("reduction", p.ic * p.taps, f"at most {_LONGEST_SUM:,}")
+    if (terms := math.prod(p.weights_shape[2:])) > _LONGEST_SUM:
+        yield unsupported("reduction", terms, f"at most {_LONGEST_SUM:,}")
 
 
 def _can_copy_in(gemm: ImplicitGemm, gpu: Gpu) -> bool:
@@ -68,7 +71,8 @@ def _can_copy_out(gemm: ImplicitGemm) -> bool:
 def _boxes(rows: int, limits: tuple[int, ...]) -> Iterator[tuple[int, ...]]:
     """Each way to write `rows`, a power of two, as a product of sides within the limits."""
     if not limits:
-        yield from [()] * (rows == 1)
+        if rows == 1:
+            yield ()
         return
     for side in (1 << shift for shift in range(min(rows, limits[0]).bit_length())):
         yield from ((side, *rest) for rest in _boxes(rows // side, limits[1:]))
@@ -121,7 +125,7 @@ def _copied(layer: Layer, gpu: Gpu, rows: int, columns: int) -> ImplicitGemm | N
     spare = gpu.shared_bytes // programs - 2048 - rows * columns * itemsize(layer.dst_dtype)
     stages = min(5, spare // ((rows + columns * gemm.parts_at_once) * depth * size))
     # An epilogue that waits for a whole tile of operands needs other programs to run meanwhile.
-    waits = any(step.source in ("full", "dst") for step in layer.steps)
+    waits = any(each.reach in ("full", "dst") for each in layer.epilogue.formulas)
     return attrs.evolve(
         gemm,
         box=box,
@@ -148,14 +152,14 @@ def _choose(layer: Layer, gpu: Gpu) -> ImplicitGemm:
     if gemm.tiles >= 6 * gpu.units and gemm.length >= 2048 and _takes_widest_tile(gemm):
         tiles.insert(0, (128, 256))  # long sums, and enough of them to even out the waves
     if gemm.all_columns <= 64:
-        tiles = [(256, 64)] * (layer.taps > 1) + [(128, 64), (64, 64)]
+        tiles = [(256, 64), (128, 64), (64, 64)] if layer.taps > 1 else [(128, 64), (64, 64)]
     copied = [found for t in tiles if (found := _copied(layer, gpu, *t)) and found.stages > 2]
     if copied:
         gemm = next((found for found in copied if 3 * found.tiles >= 2 * gpu.units), copied[-1])
     return attrs.evolve(gemm, starts_early=gpu.overlaps_launches)
 
 
-def _speed(p: Problem, gemm: ImplicitGemm, gpu: Gpu) -> float:
+def _speed(p: Product, gemm: ImplicitGemm, gpu: Gpu) -> float:
     """Filler counts as work, and small tiles reuse less of what they load."""
     area = gemm.rows * gemm.columns
     length = gemm.length / math.prod(axis.phases for axis in gemm.axes)
@@ -165,7 +169,7 @@ def _speed(p: Problem, gemm: ImplicitGemm, gpu: Gpu) -> float:
     return peak / gemm.parts_at_once * useful * min(1, math.sqrt(area) / 128)
 
 
-def init_conf(p: Problem, gpu: Gpu) -> GpuConf | Refusal:
+def init_conf(p: Product, gpu: Gpu) -> Conf | Refusal:
     if reasons := tuple(_refusals(p, gpu)):
         return reasons
     layer = Layer.of(p, src_layout=Layout.CHANNELS_LAST).flattened()
@@ -176,19 +180,13 @@ def init_conf(p: Problem, gpu: Gpu) -> GpuConf | Refusal:
     summary = (
         f"{gemm.rows}x{gemm.columns}x{gemm.depth} tiles, {gemm.warps} warps, {gemm.stages} stages, "
         + ("TMA" if gemm.box else "gathered")
-        + f", {stacked} phases stacked" * (stacked > 1)
     )
+    if stacked > 1:
+        summary += f", {stacked} phases stacked"
     if gemm.splits_weights:
         summary += f", weights in {p.src.dtype} parts"
     if gemm.subtotals > 1:
         summary += f", subtotals of {gemm.subtotal_steps * gemm.depth:,} terms"
     fpmath = "tf32" if p.src.dtype == "f32" else "strict"
-    return GpuConf(
-        summary=summary,
-        executor=TritonKernel(gemm),
-        packing=gemm.packing,
-        layer=gemm.layer,
-        gpu=gpu,
-        speed=_speed(p, gemm, gpu),
-        fpmath=fpmath,
-    )
+    fields = {"summary": summary, "packing": gemm.packing, "fpmath": fpmath}
+    return product_conf(p, TritonKernel(gemm), gemm.layer, gpu, _speed(p, gemm, gpu), **fields)

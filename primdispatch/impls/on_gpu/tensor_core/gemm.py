@@ -5,11 +5,11 @@ import math
 
 import attrs
 
+from primdispatch.backends.gpu.layer import Axis, Layer
+from primdispatch.backends.gpu.rearrange import Blocks, Part
+from primdispatch.backends.gpu.split import Split, split_error
 from primdispatch.core.counting import ceil_div, round_up
 from primdispatch.core.types import WINDOW_TOLERANCE
-from primdispatch.gpu.layer import Axis, Layer
-from primdispatch.gpu.rearrange import Blocks, Part
-from primdispatch.gpu.split import Split, split_error
 from primdispatch.host.gpu import Gpu
 
 HOPPER = 90

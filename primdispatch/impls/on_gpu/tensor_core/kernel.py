@@ -10,14 +10,14 @@ from typing import NamedTuple
 
 import attrs
 
+from primdispatch.backends.gpu.dialects import TRITON
+from primdispatch.backends.gpu.epilogue import inputs, write_formulas
+from primdispatch.backends.gpu.indices import ALWAYS, Flag, Index, dot, every
+from primdispatch.backends.gpu.source import KernelSource, Parameter, TensorMap
+from primdispatch.backends.gpu.split import PARTS, Split
+from primdispatch.backends.gpu.writer import Writer
 from primdispatch.core.types import integer_range
 from primdispatch.desc.dtypes import FLOATS, NUMPY_DTYPES
-from primdispatch.gpu.dialects import TRITON
-from primdispatch.gpu.epilogue import inputs, write_steps
-from primdispatch.gpu.indices import ALWAYS, Flag, Index, dot, every
-from primdispatch.gpu.program import Parameter, Program, TensorMap
-from primdispatch.gpu.split import PARTS, Split
-from primdispatch.gpu.writer import Writer
 from primdispatch.impls.on_gpu.tensor_core.gemm import ImplicitGemm
 from primdispatch.impls.on_gpu.tensor_core.runs import Run, write_runs
 
@@ -39,7 +39,7 @@ _TO_TF32 = (
 class TritonKernel:
     gemm: ImplicitGemm
 
-    def program(self, engine: str) -> Program:
+    def source(self, engine: str) -> KernelSource:
         gemm = self.gemm
         k = _TritonWriter(gemm)
         if gemm.starts_early:
@@ -47,10 +47,10 @@ class TritonKernel:
             k.line("tl.extra.cuda.gdc_launch_dependents()")
         write_runs(k, gemm, k.has_low_parts(), k.write_products, k.write_epilogue)
         head = f"def tensor_core({', '.join(k.parameters)}):"
-        return Program(
+        return KernelSource(
             name="tensor_core",
             dialect=TRITON,
-            source=_HEADER + "\n".join([head, *k.lines, ""]),
+            text=_HEADER + "\n".join([head, *k.lines, ""]),
             parameters=tuple(k.parameters.values()),
             groups=gemm.programs,
             lanes=32 * gemm.warps,
@@ -240,7 +240,7 @@ class _TritonWriter(Writer):
         gemm, layer = self._gemm, self._layer
         tile = self._locate(number, row_axis=1 if gemm.swapped else 0)
         column = self.let(
-            "column", tile.column + self._range("lane", gemm.columns, 1 - gemm.swapped)
+            "column", tile.column + self._range("lane", gemm.columns, 0 if gemm.swapped else 1)
         )
         has_column = self.flag("has_column", column < gemm.all_columns)
         sizes = {f"stack_{a}": n for a, n in zip("xyz", gemm.stacks[::-1], strict=True)}
@@ -273,13 +273,13 @@ class _TritonWriter(Writer):
             scale_at = tile.matrix * layer.oc + own + packing.scales_at
             scale = self._load("weights", "f32", scale_at, has_column, line)
             x = self.declare("", "t", f"{x} * {scale}")
-        if layer.has_bias:
+        if layer.epilogue.has_bias:
             x = self.declare("", "t", f"{x} + {read('bias', 'channel')}")
         values = {
-            name: read(name, step.source, step.dtype or "f32")
-            for name, step in inputs(layer).items()
+            name: read(name, formula.reach, formula.dtype or "f32")
+            for name, formula in inputs(layer).items()
         }
-        result = _converted(write_steps(self, layer, x, values), layer.dst_dtype)
+        result = _converted(write_formulas(self, layer, x, values), layer.dst_dtype)
         if gemm.copies_out:
             dst, corner = self._boxed(
                 "dst", tile.corner, tile.group * layer.oc + tile.column, gemm.columns

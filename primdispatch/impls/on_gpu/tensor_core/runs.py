@@ -10,9 +10,9 @@ Only the products may write a run's sums. If anything else does, Triton 3.6 can 
 from collections.abc import Callable
 from typing import NamedTuple
 
-from primdispatch.gpu.indices import Index
-from primdispatch.gpu.split import HIGH, MIDDLE
-from primdispatch.gpu.writer import Writer
+from primdispatch.backends.gpu.indices import Index
+from primdispatch.backends.gpu.split import HIGH, MIDDLE
+from primdispatch.backends.gpu.writer import Writer
 from primdispatch.impls.on_gpu.tensor_core.gemm import ImplicitGemm
 
 _FLATTENED = ", flatten=True"  # the next run's loads start before this one ends

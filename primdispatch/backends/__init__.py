@@ -1,0 +1,1 @@
+"""What runs programs: NumPy, generated code on the CPU, and the GPU engines."""

@@ -1,0 +1,1 @@
+"""The CPU engine, with its compiler and the kernels that algorithms share."""

@@ -1,0 +1,115 @@
+"""The CPU engine. Neighbouring launches go to the native pool together, and the rest to Python."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import attrs
+import numpy as np
+
+from primdispatch.backends.cpu.jit.pool import Launches
+from primdispatch.backends.cpu.kernels.transpose import transposing
+from primdispatch.backends.numpy import team
+from primdispatch.backends.numpy.blas import blas_threads
+from primdispatch.backends.numpy.buffers import borrow, give_back
+from primdispatch.backends.numpy.calls import Calls, copy_call
+from primdispatch.core.program import Launch, Loop, Program, Run, Step
+from primdispatch.core.view import Form, View
+from primdispatch.desc.dtypes import Array
+from primdispatch.desc.memory import Packing
+from primdispatch.host.isa import Isa
+
+_BANDS_KEPT = 64  # with more bands than this, working them out costs little beside running them
+_NO_MEMORY = np.empty(0, np.uint8)
+
+# Runs some steps on (scratch, arena, *arguments).
+Part = Callable[..., None]
+
+
+@attrs.frozen
+class Cpu:
+    isa: Isa | None  # for the copies; with none, NumPy makes them
+    threads: int
+
+    alignment = 1
+
+    def copy(self, target: View, source: View) -> list[Step]:
+        launch = transposing(self.isa, self.threads, target, source) if self.isa else None
+        return [launch or copy_call(target, source)]
+
+    def pack(self, packing: Packing, weights: View, packed: View) -> list[Step]:
+        return [(packing.pack, weights, packed, self.threads)]
+
+    def load(self, program: Program) -> Run:
+        run = _loaded(program.steps)
+        split, nbytes = program.scratch_bytes, program.scratch_bytes + program.arena_bytes
+        if not nbytes:
+            return functools.partial(run, _NO_MEMORY, _NO_MEMORY)
+
+        def with_memory(*arrays: Array) -> None:
+            memory = borrow(nbytes)
+            run(memory, memory[split:] if split < nbytes else memory, *arrays)
+            give_back(memory)
+
+        return with_memory
+
+    def keep(self, array: Array) -> Array:
+        return array
+
+    def addressable(self, arrays: dict[str, Any], roles: Mapping[str, Any]) -> dict[str, Any]:
+        return arrays
+
+    def deliver(self, copies: Mapping[str, Any], results: Mapping[str, Any]) -> None:
+        """Nothing was replaced."""
+
+    def finish(self) -> None:
+        """A run returns when it is done."""
+
+
+def loaded_launch(make: Callable[..., Launch], *arrays: Array) -> Run:
+    """The program of the one launch that `make` gives for views of arrays like these."""
+    program = Program(Cpu(None, 1))
+    launch = make(*(program.argument(Form.of(array)) for array in arrays))
+    scratch = program.scratch(launch.task_bytes * launch.threads)
+    program.steps.append(attrs.evolve(launch, scratch=scratch))
+    return program.engine.load(program)
+
+
+def _loaded(steps: Sequence[Step]) -> Part:
+    parts: list[Part] = []
+    for kind, run in itertools.groupby(steps, type):
+        group: list[Any] = list(run)
+        if kind is Loop:
+            parts += map(_loaded_loop, group)
+        else:
+            parts.append(Launches(group).run if kind is Launch else Calls(group).run)
+    if len(parts) == 1:
+        return parts[0]
+
+    def in_turn(*slots: Array) -> None:
+        for part in parts:
+            part(*slots)
+
+    return in_turn
+
+
+def _loaded_loop(loop: Loop) -> Part:
+    band = functools.lru_cache(_BANDS_KEPT)(lambda index: _loaded(loop.body(index)))
+    band(0)  # so that a plan pays for compiling, not its first call
+
+    def run(scratch: Array, *others: Array) -> None:
+        def on_thread(thread: int, index: int) -> None:
+            band(index)(scratch[thread * loop.scratch_bytes :], *others)
+
+        limit = blas_threads(loop.blas_threads)
+        try:
+            with limit:
+                team.share(on_thread, loop.count, loop.team)
+        except BaseException:
+            limit.release()
+            raise
+
+    return run

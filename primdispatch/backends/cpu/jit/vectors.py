@@ -1,0 +1,237 @@
+"""The vectors of generated code. Their operators emit LLVM instructions."""
+
+from __future__ import annotations
+
+import struct
+from collections.abc import Callable, Sequence
+from typing import Self
+
+import numpy as np
+
+from primdispatch.backends.cpu.jit.values import Code, Flag, V, Value
+
+
+class Mask(Value):
+    """One bit for each lane."""
+
+    @property
+    def type(self) -> str:
+        return f"<{self.code.lanes} x i1>"
+
+    def __and__(self, other: Mask) -> Mask:
+        return self.like(f"and {self}, {other.ref}")
+
+    def select(self, then: V, otherwise: V) -> V:
+        return then.like(f"select {self}, {then}, {otherwise}")
+
+    def any(self) -> Flag:
+        name = f"vector.reduce.or.v{self.code.lanes}i1"
+        return Flag(self.code, self.code.intrinsic("i1", name, str(self)))
+
+
+def float_ref(value: float) -> str:
+    """LLVM spells an f32 as the bits of the equal f64."""
+    return "0x" + struct.pack(">d", float(np.float32(value))).hex()
+
+
+class Vector(Value):
+    """A vector of any LLVM type, as it is stored or on its way to another type."""
+
+    __slots__ = ("count", "element")
+
+    def __init__(self, code: Code, ref: str, element: str, count: int | None = None) -> None:
+        self.code, self.ref, self.element, self.count = code, ref, element, count or code.lanes
+
+    @property
+    def type(self) -> str:
+        return f"<{self.count} x {self.element}>"
+
+    def named(self, ref: str) -> Self:
+        return type(self)(self.code, ref, self.element, self.count)
+
+    def splat(self, scalar: str) -> Self:
+        """A vector of this type with one value in every lane."""
+        first = self.code.assign(
+            f"insertelement {self.type} poison, {self.element} {scalar}, i32 0"
+        )
+        picks = f"<{self.count} x i32> zeroinitializer"
+        return self.like(f"shufflevector {self.type} {first}, {self.type} poison, {picks}")
+
+    def constant(self, text: str) -> Self:
+        return self.named(f"<{', '.join([f'{self.element} {text}'] * self.count)}>")
+
+    def cast(self, operation: str, element: str, count: int | None = None) -> Vector:
+        result = Vector(self.code, "", element, count or self.count)
+        return result.like(f"{operation} {self} to {result.type}")
+
+    def apply(self, operation: str, other: Self) -> Self:
+        return self.like(f"{operation} {self}, {other.ref}")
+
+    def intrinsic(self, name: str, *operands: Vector) -> Self:
+        """Call one that gives a vector of this type."""
+        return self.named(self.code.intrinsic(self.type, name, *map(str, operands)))
+
+    def updated_by(self, assembly: str, a: Vector, b: Vector) -> Self:
+        """In the assembly, $0 is this vector, $1 a spare register, and $2 and $3 the operands.
+
+        LLVM moves no load across it.
+        """
+        pair = f"{{ {self.type}, {self.type} }}"
+        call = f'call {pair} asm sideeffect "{assembly}", "=v,=&v,v,v,0"({a}, {b}, {self})'
+        return self.like(f"extractvalue {pair} {self.code.assign(call)}, 0")
+
+    def picked(self, lanes: Sequence[int], other: Self | None = None) -> Vector:
+        """Lane i of the result is lane `lanes[i]` of this vector followed by `other`."""
+        picks = ", ".join(f"i32 {lane:d}" for lane in lanes)
+        second = self if other is None else other
+        shuffle = f"shufflevector {self}, {second}, <{len(lanes)} x i32> <{picks}>"
+        return Vector(self.code, self.code.assign(shuffle), self.element, len(lanes))
+
+
+class IntVec(Vector):
+    """A vector of s32. Arithmetic wraps around."""
+
+    @classmethod
+    def of(cls, raw: Vector) -> IntVec:
+        return cls(raw.code, raw.ref, "i32")
+
+    def lift(self, other: IntVec | int) -> IntVec:
+        return other if isinstance(other, IntVec) else self.constant(f"{other:d}")
+
+    def __add__(self, other: IntVec | int) -> IntVec:
+        return self.apply("add", self.lift(other))
+
+    def __sub__(self, other: IntVec | int) -> IntVec:
+        return self.apply("sub", self.lift(other))
+
+    def __mul__(self, other: IntVec | int) -> IntVec:
+        return self.apply("mul", self.lift(other))
+
+    def __and__(self, other: IntVec | int) -> IntVec:
+        return self.apply("and", self.lift(other))
+
+    def __or__(self, other: IntVec | int) -> IntVec:
+        return self.apply("or", self.lift(other))
+
+    def __lshift__(self, bits: int) -> IntVec:
+        return self.apply("shl", self.lift(bits))
+
+    def __rshift__(self, bits: int) -> IntVec:
+        return self.apply("ashr", self.lift(bits))
+
+    def _with(self, name: str, other: IntVec | int) -> IntVec:
+        return self.intrinsic(f"{name}.v{self.count}i32", self, self.lift(other))
+
+    def saturating_add(self, other: IntVec) -> IntVec:
+        return self._with("sadd.sat", other)
+
+    def clamped(self, low: int, high: int) -> IntVec:
+        return self._with("smax", low)._with("smin", high)
+
+    def to_floats(self) -> Vec:
+        return Vec.of(self.cast("sitofp", "float"))
+
+    def as_bits(self) -> Vec:
+        """The f32 that have these bits."""
+        return Vec.of(self.cast("bitcast", "float"))
+
+
+class Vec(Vector):
+    """A vector of f32. No operation is reordered or fused unless the generator asks for it."""
+
+    @classmethod
+    def of(cls, raw: Vector) -> Vec:
+        return cls(raw.code, raw.ref, "float")
+
+    def lift(self, other: Vec | float) -> Vec:
+        return other if isinstance(other, Vec) else self.constant(float_ref(other))
+
+    def _binary(self, operation: str, other: Vec | float) -> Vec:
+        return self.apply(operation, self.lift(other))
+
+    def compare(self, predicate: str, other: Vec | float) -> Mask:
+        return Mask(self.code, self.code.assign(f"fcmp {predicate} {self}, {self.lift(other).ref}"))
+
+    def __add__(self, other: Vec | float) -> Vec:
+        return self._binary("fadd", other)
+
+    def __mul__(self, other: Vec | float) -> Vec:
+        return self._binary("fmul", other)
+
+    __radd__, __rmul__ = __add__, __mul__
+
+    def __sub__(self, other: Vec | float) -> Vec:
+        return self._binary("fsub", other)
+
+    def __rsub__(self, other: float) -> Vec:
+        return self.lift(other) - self
+
+    def __truediv__(self, other: Vec | float) -> Vec:
+        return self._binary("fdiv", other)
+
+    def __rtruediv__(self, other: float) -> Vec:
+        return self.lift(other) / self
+
+    def __neg__(self) -> Vec:
+        return self.like(f"fneg {self}")
+
+    def __abs__(self) -> Vec:
+        return self.intrinsic(f"fabs.v{self.count}f32", self)
+
+    def __lt__(self, other: Vec | float) -> Mask:
+        return self.compare("olt", other)
+
+    def __le__(self, other: Vec | float) -> Mask:
+        return self.compare("ole", other)
+
+    def __gt__(self, other: Vec | float) -> Mask:
+        return self.compare("ogt", other)
+
+    def __ge__(self, other: Vec | float) -> Mask:
+        return self.compare("oge", other)
+
+    def is_nan(self) -> Mask:
+        return self.compare("uno", self)
+
+    def larger(self, other: Vec | float) -> Vec:
+        """The maximum, in one instruction. Where either is NaN, it gives this vector's lane."""
+        return (self < other).select(self.lift(other), self)
+
+    def maximum(self, other: Vec) -> Vec:
+        """The maximum, which is NaN where either is."""
+        return other.is_nan().select(other, self.larger(other))
+
+    def smaller(self, other: Vec | float) -> Vec:
+        """The minimum, with NaN as in `larger`."""
+        return (self > other).select(self.lift(other), self)
+
+    def greatest(self) -> Vec:
+        """The maximum of the lanes, in every lane."""
+        return self.across(Vec.larger)
+
+    def across(self, combine: Callable[[Vec, Vec], Vec]) -> Vec:
+        """All the lanes combined, in every lane."""
+        total, distance = self, self.count // 2
+        while distance:
+            total = combine(total, total.shuffle([n ^ distance for n in range(self.count)]))
+            distance //= 2
+        return total
+
+    def fma(self, factor: Vec | float, addend: Vec | float) -> Vec:
+        """self * factor + addend"""
+        operands = (self, self.lift(factor), self.lift(addend))
+        return self.intrinsic(f"fmuladd.v{self.count}f32", *operands)
+
+    def shuffle(self, lanes: Sequence[int], other: Vec | None = None) -> Vec:
+        return Vec.of(self.picked(lanes, other))
+
+    def rounded(self) -> Vec:
+        """To the nearest integer, ties to even."""
+        return self.intrinsic(f"roundeven.v{self.count}f32", self)
+
+    def to_integers(self) -> IntVec:
+        """For whole numbers that fit."""
+        return IntVec.of(self.cast("fptosi", "i32"))
+
+    def bits(self) -> IntVec:
+        return IntVec.of(self.cast("bitcast", "i32"))

@@ -1,0 +1,183 @@
+"""Convolutions whose groups are so narrow that the lanes hold the outputs of several at once."""
+
+import functools
+import itertools
+
+import attrs
+
+from primdispatch.backends.cpu.kernels.channelwise.boxes import HELD_TAPS, Boxes
+from primdispatch.backends.cpu.kernels.channelwise.packing import Lanewise
+from primdispatch.backends.cpu.kernels.channelwise.sliding import Sliding
+from primdispatch.backends.cpu.kernels.epilogue import VectorEpilogue
+from primdispatch.backends.cpu.kernels.executor import GeneratedExecutor, Tasks
+from primdispatch.backends.cpu.kernels.source import Source
+from primdispatch.core.cost import Work
+from primdispatch.core.counting import ceil_div, even_block, readers, round_up, useful_threads
+from primdispatch.core.implementation import Conf, Target
+from primdispatch.core.problem import Problem as Problem
+from primdispatch.core.strides import Shape
+from primdispatch.core.types import itemsize
+from primdispatch.host.isa import Isa
+from primdispatch.ops.convolution.problem import Convolution
+from primdispatch.ops.window import Triple
+from primdispatch.units import counted
+
+_MAX_COLUMNS = 128  # of a strip, so that its sums in scratch stay in L1
+_STRIP_BYTES = 16 << 10  # of a source row; each vector of channels walks its pages again
+_MAX_SOURCE_ROWS = 14  # each takes a pointer
+_MAX_PRODUCTS = 200  # in the body of one pass, to compile quickly
+_MAX_BOX_KERNEL = 7  # likewise, since a box unrolls all its taps
+
+
+def _cut(kernel: Boxes | Sliding, extent: Shape, threads: int) -> Tasks:
+    """Channels are split only as a last resort: prefetching pulls in the other thread's lines."""
+    images, depth, height, width = extent
+    if isinstance(kernel, Boxes):
+        columns = round_up(even_block(width, 4 * _MAX_COLUMNS), kernel.columns)
+        scratch = kernel.padding_values
+    else:
+        groups, _, ic, _, _, kw = kernel.packing.shape
+        fitting = _STRIP_BYTES // (itemsize(kernel.source.dtype) * groups * ic * kernel.strides[2])
+        columns = even_block(width, min(max(fitting, 6 * kw), _MAX_COLUMNS) * kernel.output_step)
+        sums = 0 if kernel.in_one_pass else ceil_div(columns, kernel.output_step) * kernel.rows
+        scratch = sums * kernel.isa.lanes
+    planes = max(1, images) * depth
+    rows = kernel.rows
+    if planes * height < 4 * threads * rows:  # equal shares matter more than whole tiles
+        rows = ceil_div(height, ceil_div(threads, planes))
+    row_blocks, column_blocks = ceil_div(height, rows), ceil_div(width, columns)
+    tasks, vectors = planes * row_blocks * column_blocks, kernel.packing.vectors
+    block_vectors = max(4, ceil_div(vectors, ceil_div(threads, tasks)))
+    values = {
+        "block_rows": rows,
+        "row_blocks": row_blocks,
+        "block_columns": columns,
+        "column_blocks": column_blocks,
+        "block_vectors": block_vectors,
+    }
+    return Tasks(tasks * ceil_div(vectors, block_vectors), 4 * scratch, values)
+
+
+@functools.lru_cache(maxsize=1024)
+def _tile(
+    isa: Isa,
+    ic: int,
+    shuffles: bool,
+    kernel: Triple,
+    strides: Triple,
+    dilation: int,
+    height: int,
+    most_rows: int,
+) -> tuple[float, int, tuple[int, int]]:
+    """The least time per product, in multiply-adds, with its rows and taps at once."""
+    found = []
+    heights, widths = ({even_block(size, most) for most in range(1, 9)} for size in kernel[1:])
+    for rows, high, wide in itertools.product(range(1, most_rows + 1), heights, widths):
+        source_rows, live = (
+            len(readers(rows, strides[1], high, dilation)),
+            ceil_div(wide, strides[2]),
+        )
+        weights = high * wide * ic
+        registers = rows * live + source_rows * (1 + shuffles) + 2 + isa.registers // 32
+        if (
+            registers > isa.registers
+            or source_rows > _MAX_SOURCE_ROWS
+            or rows * weights > _MAX_PRODUCTS
+        ):
+            continue
+        pixels = source_rows * min(wide, strides[2])
+        passes = ceil_div(kernel[1], high) * ceil_div(kernel[2], wide)
+        spilled = max(0, registers + weights - isa.registers)
+        arithmetic = max(rows * weights + 2 * pixels * ic * shuffles, 8 * high * ic)
+        others = 3 * pixels + 3 * min(spilled, 3) + spilled + rows * live + 10
+        others += 8 * rows if passes * kernel[0] > 1 else 0
+        waste = round_up(height, rows) / height * (1 + live / 60)
+        time = waste * passes * (arithmetic + 0.4 * others) / (rows * ic * kernel[1] * kernel[2])
+        found.append((time, rows, (high, wide)))
+    return min(found)
+
+
+def _sliding(
+    p: Convolution, target: Target, isa: Isa, spacing: Triple | None
+) -> tuple[Sliding, float]:
+    packing, height = Lanewise(isa, p.weights_shape, "f32"), p.out_size[1]
+    spill = p.data_bytes / (target.threads * target.l2_bytes) if p.taps * p.ic < 16 else 0
+    kernel = Sliding(
+        Source.of(p),
+        packing,
+        p.strides,
+        p.dilation,
+        1,
+        (1, 1),
+        VectorEpilogue.of(p),
+        spill > 4,
+        spacing,
+    )
+    # Any tile fits 420 rows; only low images are worth a kernel of their own.
+    height_class = ceil_div(height, target.threads) if height < 16 else 420
+    # Each source row is a stream to fetch, and often to the same set of L1 as all the others.
+    most_rows = 2 if p.strides[1] > 1 and p.taps * p.ic < 16 else 7 if spill < 0.7 else 3
+    per_product, rows, taps = _tile(
+        isa,
+        p.ic,
+        p.ic * p.oc > 1,
+        p.kernel,
+        (*p.strides[:2], kernel.lattice_stride),
+        p.dilation[1],
+        height_class,
+        most_rows,
+    )
+    return attrs.evolve(kernel, rows=rows, taps_at_once=taps), per_product
+
+
+def _suits_boxes(p: Convolution, isa: Isa) -> bool:
+    return (
+        p.ic == p.oc == 1
+        and p.groups > isa.lanes
+        and p.kernel[0] == 1
+        and max(p.kernel) <= _MAX_BOX_KERNEL
+        and p.dilation[1:] == (1, 1)
+        and p.strides[2] <= 2
+        and not (p.epilogue.reads_dst and p.groups % isa.lanes)
+    )
+
+
+def _boxes(p: Convolution, isa: Isa, spacing: Triple | None) -> tuple[Boxes, float]:
+    """The sums fill the registers that the weights leave; a stride leaves them less to share."""
+    height, is_dense, is_roomy = p.out_size[1], p.strides[1:] == (1, 1), isa.registers > 16
+    rows, columns = 2, 4 if is_roomy or p.taps > HELD_TAPS else 3 if is_dense else 2
+    if height == 1:
+        rows, columns = 1, 2 * columns
+    elif is_roomy and is_dense and p.taps <= HELD_TAPS and round_up(height, 4) <= 1.15 * height:
+        rows = 4
+    packing, epilogue = Lanewise(isa, p.weights_shape, "f32"), VectorEpilogue.of(p)
+    kernel = Boxes(Source.of(p), packing, p.strides, p.dilation, rows, columns, epilogue, spacing)
+    others = 3 * len(kernel.readers(1)) * len(kernel.readers(2)) + p.taps + 10
+    return kernel, 1 + 0.4 * others / (rows * columns * p.taps)
+
+
+def channelwise_conf(p: Convolution, target: Target, isa: Isa) -> Conf:
+    images, depth, height, width = p.extent
+    spacing = None if p.phase_strides == (1, 1, 1) else p.phase_strides
+    kernel: Boxes | Sliding
+    if _suits_boxes(p, isa):
+        kernel, per_product = _boxes(p, isa, spacing)
+        tile, columns = f"boxes of {kernel.rows}x{kernel.columns}", round_up(width, kernel.columns)
+    else:
+        kernel, per_product = _sliding(p, target, isa, spacing)
+        tile = f"{counted(kernel.rows, 'row')} at once"
+        columns = width + 2 * min(kernel.output_step, width)
+    lanes = images * depth * height * columns * kernel.packing.vectors * isa.lanes
+    return Conf(
+        summary=f"channels in the lanes, {tile}",
+        executor=GeneratedExecutor(kernel, functools.partial(_cut, kernel), reversible=True),
+        packing=kernel.packing,
+        packing_work=Work(numpy_bytes=40 * kernel.packing.size, calls=12),
+        work=Work(
+            flops=2 * lanes * (p.taps * p.ic * per_product + 2 * kernel.epilogue.operations),
+            bytes=target.waiting_bytes(p.data_bytes),
+            threads=useful_threads(_cut(kernel, p.extent, target.threads).count, target.threads),
+        ),
+        band_multiple=(1, kernel.rows, 1),
+        interleaves=spacing is not None,
+    )

@@ -1,0 +1,173 @@
+"""The depthwise kernel for small windows.
+
+It holds the sums of a small box of pixels, and runs through their channels in the order of memory,
+which suits the caches and their prefetchers better than sliding along a row does.
+"""
+
+import contextlib
+import itertools
+from collections.abc import Callable, Iterable
+
+import attrs
+
+from primdispatch.backends.cpu.jit.builder import Builder, Lanes, Var
+from primdispatch.backends.cpu.jit.values import Int, Ptr
+from primdispatch.backends.cpu.jit.vectors import Mask, Vec
+from primdispatch.backends.cpu.kernels.channelwise.alignment import may_align, shift_onto_lines
+from primdispatch.backends.cpu.kernels.channelwise.packing import Lanewise
+from primdispatch.backends.cpu.kernels.channelwise.places import Region, outputs_from
+from primdispatch.backends.cpu.kernels.epilogue import VectorEpilogue
+from primdispatch.backends.cpu.kernels.source import Reader, Source
+from primdispatch.core.counting import readers, round_up
+from primdispatch.host.isa import Isa
+from primdispatch.ops.window import Triple
+
+HELD_TAPS = 9  # whose weights stay in registers for a whole box
+
+
+@attrs.frozen
+class Boxes:
+    """The last vector may overlap the one before it, and those outputs are then stored twice."""
+
+    source: Source
+    packing: Lanewise
+    strides: Triple
+    dilation: Triple
+    rows: int
+    columns: int
+    epilogue: VectorEpilogue
+    spacing: Triple | None  # between its outputs, where they are a phase of a deconvolution
+
+    @property
+    def isa(self) -> Isa:
+        return self.packing.isa
+
+    @property
+    def channels(self) -> int:
+        return self.packing.shape[0]
+
+    @property
+    def aligns(self) -> bool:
+        """It takes masked stores."""
+        suits = may_align(self.source, self.packing, self.epilogue, least_vectors=4)
+        return suits and self.isa.has_mask_registers
+
+    @property
+    def padding_values(self) -> int:
+        """In scratch, where they stand in for a row of a box's source."""
+        return round_up((max(self.readers(2)) + 1) * self.channels, self.isa.lanes)
+
+    def readers(self, axis: int) -> dict[int, list[tuple[int, int]]]:
+        outputs, taps = (self.rows, self.columns)[axis - 1], self.packing.shape[3 + axis]
+        return readers(outputs, self.strides[axis], taps, self.dilation[axis])
+
+    def emit(self, k: Builder) -> None:
+        region, reader = Region.of(k, self.packing.vectors), Reader(k, self.source)
+        loads = len(self.readers(1)) * len(self.readers(2)) / (self.rows * self.columns)
+        shift = shift_onto_lines(k, reader, loads) if self.aligns else k.integer(0)
+        wraps = region.first_vector.equals(0) & (shift > 0)
+        first = k.select(wraps, k.integer(1), region.first_vector)
+        with k.loop(region.row_stop, region.first_row, self.rows) as y:
+            lines = self._lines(k, reader, region, y)
+            with k.loop(region.x + region.columns, region.x, self.columns) as x:
+                box = _Box(k, self, reader, lines, region, y, x)
+                for is_plain in (False,) if self.epilogue.is_long else k.either(box.is_plain):
+                    with k.loop(region.vector_stop, first) as vector:
+                        channel = vector * k.lanes - shift
+                        if self.channels % k.lanes:
+                            channel = channel.at_most(self.channels - k.lanes)
+                        box.emit([(channel, None)], is_plain)
+                if self.aligns:
+                    with k.when(wraps):  # one vector takes the channels left over at both ends
+                        head = (0 - shift, k.lanes_from(shift))
+                        box.emit([head, (self.channels - shift, k.first_lanes(shift))], False)
+
+    def _lines(
+        self, k: Builder, reader: Reader, region: Region, y: Int
+    ) -> dict[int, tuple[Ptr, Int]]:
+        """For each source row of the boxes at `y`: its start, and the step between its pixels."""
+        z, top = region.z * self.strides[0] - k.arg("pad_d"), y * self.strides[1] - k.arg("pad_h")
+        height = k.select(z.within(k.arg("in_d")), k.arg("in_h"), k.integer(0))
+        with k.when((top < 0) | (top + max(self.readers(1)) >= height)):
+            reader.padding(k.scratch, self.padding_values)
+        first, lines = (region.image * k.arg("in_d") + z) * k.arg("in_h") + top, {}
+        for row in self.readers(1):
+            start = reader.array + (first + row) * (k.arg("in_w") * self.channels)
+            is_there = (top + row).within(height)
+            lines[row] = (
+                k.select(is_there, start, k.scratch.typed(reader.dtype)),
+                k.select(is_there, k.integer(self.channels), k.integer(0)),
+            )
+        return lines
+
+
+class _Box:
+    def __init__(
+        self,
+        k: Builder,
+        spec: Boxes,
+        reader: Reader,
+        lines: dict[int, tuple[Ptr, Int]],
+        region: Region,
+        y: Int,
+        x: Int,
+    ) -> None:
+        self.k, self.spec, self.reader = k, spec, reader
+        self.outputs = outputs_from(k, spec.spacing, region.image, (region.z, y, x), spec.channels)
+        self.real_rows, self.real_columns = region.row_stop - y, region.x + region.columns - x
+        self.left = x * spec.strides[2] - k.arg("pad_w")
+        self.sources = {row: start + self.left * step for row, (start, step) in lines.items()}
+        self.is_plain = (self.left >= 0) & (self.left + max(spec.readers(2)) < k.arg("in_w"))
+        self.is_plain &= (self.real_rows >= spec.rows) & (self.real_columns >= spec.columns)
+
+    def emit(self, pieces: list[tuple[Int, Mask | None]], is_plain: bool) -> None:
+        """One vector of channels, whose pieces are each (the channel of lane 0, their lanes).
+
+        A plain box has all its outputs, and no column of padding.
+        """
+        k, spec, (height, width) = self.k, self.spec, self.spec.packing.shape[4:]
+        when = contextlib.nullcontext if is_plain else k.when
+
+        def load(pixel: Ptr, read: Callable[[Ptr, Lanes], Vec] = k.load) -> Vec:
+            vector = k.zero
+            for channel, lanes in pieces:
+                piece = read(pixel + channel, lanes)
+                vector = piece if lanes is None else lanes.select(piece, vector)
+            return vector
+
+        def weights_of(columns: Iterable[int]) -> dict[int, list[Vec]]:
+            start, pitch = self.outputs.weights, spec.packing.pitch
+            return {
+                dx: [load(start + (dy * width + dx) * pitch) for dy in range(height)]
+                for dx in columns
+            }
+
+        held = weights_of(range(width)) if height * width <= HELD_TAPS else {}
+        sums = [[Var(k.zero) for _ in range(spec.columns)] for _ in range(spec.rows)]
+        for column, column_hits in spec.readers(2).items():
+            weights = held | weights_of(dx for _, dx in column_hits if dx not in held)
+            if k.isa.registers > 16:  # with fewer, loading them again beats spilling them
+                held = weights
+            with when((self.left + column).within(k.arg("in_w"))):
+                for row, row_hits in spec.readers(1).items():
+                    pixel = load(self.sources[row] + column * spec.channels, self.reader.load)
+                    for (y, dy), (x, dx) in itertools.product(row_hits, column_hits):
+                        sums[y][x].set(pixel.fma(weights[dx][dy], sums[y][x].get()))
+
+        first, row_stride, pixel_stride, _ = self.outputs
+        per_channel = {at: load(k.array(at)) for at in spec.epilogue.per_channel_arrays}
+
+        def store(total: Vec, pixel: Int) -> None:
+            result = spec.epilogue.result(
+                k, total, lambda *array: load(k.array(*array) + pixel), per_channel.__getitem__
+            )
+            for channel, lanes in pieces:
+                k.store(k.array("dst", spec.epilogue.dtype) + pixel + channel, result, lanes)
+
+        for y, row_sums in enumerate(sums):
+            with contextlib.ExitStack() as branches:
+                for x, total in enumerate(row_sums):
+                    if x or y:
+                        exists = self.real_columns > x if x else self.real_rows > y
+                        branches.enter_context(when(exists))
+                    store(total.get(), first + row_stride * y + pixel_stride * x)

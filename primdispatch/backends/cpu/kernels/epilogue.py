@@ -1,0 +1,111 @@
+"""Bias, post-ops and the store, on sums that are still in registers."""
+
+from collections.abc import Callable
+
+import attrs
+
+from primdispatch.backends.cpu.jit.builder import Builder, Lanes
+from primdispatch.backends.cpu.jit.storage import as_floats
+from primdispatch.backends.cpu.jit.values import Index, Ptr
+from primdispatch.backends.cpu.jit.vector_math import VectorMath
+from primdispatch.backends.cpu.jit.vectors import IntVec, Vec
+from primdispatch.core.post_ops import Formula, apply_formulas
+from primdispatch.ops.fused import Fused
+
+_STORE_OPERATIONS = {"f32": 1, "f16": 2, "s32": 1}  # vector instructions; other types take 7
+_SHORT_OPERATIONS, _LONG_OPERATIONS = 2, 28  # of a formula
+
+
+@attrs.frozen
+class VectorEpilogue:
+    has_bias: bool
+    formulas: tuple[Formula, ...]
+    is_integer: bool  # then the sums are whole numbers, and the bias is s32
+    dtype: str  # of the destination
+
+    @classmethod
+    def of(cls, p: Fused) -> "VectorEpilogue":
+        return cls(p.epilogue.has_bias, p.epilogue.formulas, p.is_integer, p.dst.dtype)
+
+    @property
+    def is_long(self) -> bool:
+        """Whether it is too long to repeat for each vector of a tile, and belongs in a loop."""
+        return len(self.formulas) > 3 or any(formula.is_long for formula in self.formulas)
+
+    @property
+    def per_channel_arrays(self) -> list[str]:
+        roles = [str(formula.role) for formula in self.formulas if formula.reach == "channel"]
+        return ["bias", *roles] if self.has_bias else roles
+
+    @property
+    def operations(self) -> int:
+        """Vector instructions for one result."""
+        count = sum(_LONG_OPERATIONS if f.is_long else _SHORT_OPERATIONS for f in self.formulas)
+        return count + _STORE_OPERATIONS.get(self.dtype, 7) + (1 if self.has_bias else 0)
+
+    def store(
+        self,
+        k: Builder,
+        sums: Vec | IntVec,
+        offset: Index,
+        per_channel: Callable[[str], Vec],
+        lanes: Lanes,
+    ) -> None:
+        """`offset` is in the destination, and so in full operands too."""
+
+        def per_output(role: str, dtype: str) -> Vec:
+            return k.load(k.array(role, dtype) + offset, lanes)
+
+        result = self.result(k, sums, per_output, per_channel)
+        k.store(k.array("dst", self.dtype) + offset, result, lanes)
+
+    def result(
+        self,
+        k: Builder,
+        sums: Vec | IntVec,
+        per_output: Callable[[str, str], Vec],
+        per_channel: Callable[[str], Vec],
+    ) -> Vec | IntVec:
+        """`per_output` reads the lanes' values from a full-sized array, by its role and type.
+
+        `per_channel` reads them from the one of `per_channel_arrays` that it is given, as f32 or,
+        for an integer bias, as if they were.
+        """
+
+        def read(formula: Formula) -> Vec:
+            role = str(formula.role)
+            if formula.reach == "scalar":
+                return k.broadcast(k.array(role))
+            return per_output(role, formula.dtype) if formula.dtype else per_channel(role)
+
+        if self.is_integer and isinstance(sums, Vec) and (self.has_bias or not self.formulas):
+            sums = sums.to_integers()
+        if self.has_bias:
+            bias = per_channel("bias")
+            sums = sums + bias if isinstance(sums, Vec) else sums.saturating_add(bias.bits())
+        parameters = (
+            (k.float_arg(f"alpha{n}"), k.float_arg(f"beta{n}")) for n in range(len(self.formulas))
+        )
+        if self.formulas:
+            sums = apply_formulas(VectorMath(k), as_floats(sums), self.formulas, parameters, read)
+        return sums
+
+    def store_pixel(
+        self, k: Builder, sums: Vec | IntVec, pixel: Index, channel: Index, lanes: Lanes
+    ) -> None:
+        """The lanes are consecutive channels of that pixel. Each array has a pitch of its own."""
+
+        def place(role: str, dtype: str) -> Ptr:
+            return k.array(role, dtype) + (k.arg(f"{role}_pitch") * pixel + channel)
+
+        def per_channel(role: str) -> Vec:
+            return k.load(k.array(role) + channel, lanes)
+
+        result = self.result(k, sums, lambda *array: k.load(place(*array), lanes), per_channel)
+        k.store(place("dst", self.dtype), result, lanes)
+
+    def store_channels(
+        self, k: Builder, sums: Vec | IntVec, pixel: Index, channel: Index, lanes: Lanes
+    ) -> None:
+        """The lanes are consecutive channels of the pixel that starts at offset `pixel`."""
+        self.store(k, sums, pixel + channel, lambda at: k.load(k.array(at) + channel, lanes), lanes)

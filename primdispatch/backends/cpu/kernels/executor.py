@@ -1,0 +1,55 @@
+"""The executor of one generated kernel."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
+
+import attrs
+
+from primdispatch.backends.cpu.jit.cache import Spec
+from primdispatch.core.counting import CACHE_LINE, round_up
+from primdispatch.core.problem import Views
+from primdispatch.core.program import Launch
+from primdispatch.core.strides import Shape
+from primdispatch.core.view import View
+from primdispatch.host.cpu import core_budget
+
+
+@attrs.frozen
+class Tasks:
+    """How a kernel's work on one output box is cut up."""
+
+    count: int
+    scratch_bytes: int  # of each
+    values: Mapping[str, int]  # the kernel's named arguments, beyond the problem's sizes
+
+
+def problem_values(p: Any, views: Views) -> Mapping[str, int]:
+    """The named arguments of a problem with an epilogue."""
+    pitches = {f"{name}_pitch": views[name].pitch or 0 for name in p.roles}
+    return {**p.sizes, **p.epilogue.values, **pitches}
+
+
+@attrs.frozen
+class GeneratedExecutor:
+    kernel: Spec
+    cut: Callable[[Shape, int], Tasks]  # for an output box and a thread count
+    reversible: bool = False  # bound by memory, and with no use for any order of tasks
+    values: Callable[[Any, Views], Mapping[str, int]] = problem_values
+    tables: Callable[[Any], Iterable[tuple[str, View]]] | None = None  # constants of a problem
+
+    def scratch_bytes(self, p: Any, extent: Shape, threads: int) -> int:
+        tasks = self.cut(extent, threads)
+        return round_up(tasks.scratch_bytes, CACHE_LINE) * max(1, min(tasks.count, threads))
+
+    def steps(self, p: Any, views: Views, scratch: View, threads: int, **more: int) -> list[Launch]:
+        """`more` are further named arguments."""
+        tasks = self.cut(p.extent, threads)
+        task_bytes = round_up(tasks.scratch_bytes, CACHE_LINE)
+        threads = max(1, min(threads, tasks.count, core_budget()))
+        assert task_bytes * threads <= scratch.nbytes  # generated code checks no bounds
+        values = {**self.values(p, views), **tasks.values, **more}
+        views = {**views, **dict(self.tables(p))} if self.tables else views
+        sharing = (tasks.count, threads, scratch, task_bytes)
+        return [Launch(self.kernel, views, values, *sharing, p.flops, self.reversible)]

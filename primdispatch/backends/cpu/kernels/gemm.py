@@ -1,0 +1,212 @@
+"""A channels-last convolution as a GEMM: pixels are rows, and output channels are columns.
+
+A task computes a block of pixels by a block of panels. Algorithms differ in how they find rows,
+and in where they put the results.
+"""
+
+import functools
+import math
+from collections.abc import Callable, Iterator
+
+import attrs
+
+from primdispatch.backends.cpu.jit.builder import Builder, Var
+from primdispatch.backends.cpu.jit.values import Int, Ptr
+from primdispatch.backends.cpu.jit.vectors import IntVec
+from primdispatch.backends.cpu.kernels.blocking import Blocking, task_block
+from primdispatch.backends.cpu.kernels.epilogue import VectorEpilogue
+from primdispatch.backends.cpu.kernels.executor import GeneratedExecutor, Tasks
+from primdispatch.backends.cpu.kernels.microkernel import (
+    MicroKernel,
+    Stream,
+    Sums,
+    choose_rows,
+    micro_kernel,
+    row_words,
+)
+from primdispatch.backends.cpu.kernels.panels import Panels
+from primdispatch.backends.cpu.kernels.products import FLOATS, product_for
+from primdispatch.backends.cpu.kernels.results import Channels, Results
+from primdispatch.backends.cpu.kernels.rows import Block, Rows
+from primdispatch.backends.cpu.kernels.source import Reader, Source
+from primdispatch.core.cost import Work
+from primdispatch.core.counting import LINE_FLOATS, ceil_div, round_up, useful_threads
+from primdispatch.core.implementation import Conf, Target
+from primdispatch.core.strides import Shape
+from primdispatch.core.types import itemsize
+from primdispatch.host.isa import Isa
+from primdispatch.ops.convolution.problem import Convolution
+from primdispatch.ops.product import Product
+
+_SHORT_DEPTH = 128  # up to here, writing the result takes about as long as computing it
+# Multiply-adds that take as long as storing a sum, starting a run, making a table's entry, and
+# converting a word do. Fitted to `primdispatch bench` on Skylake.
+_OPERATIONS_PER_RESULT, _OPERATIONS_PER_RUN, _OPERATIONS_PER_ENTRY = 4, 3, 8
+_OPERATIONS_TO_CONVERT = 3
+_HIDING_ROWS = 32  # with so many, half the wait for the weights is hidden
+_CONVERTED_PIXELS = 48  # with fewer in a block, fetching the weights costs more than is saved
+
+
+@attrs.frozen
+class Gemm:
+    source: Source
+    rows: Rows
+    results: Results
+    panels: Panels  # of one group
+    micro: MicroKernel
+    epilogue: VectorEpilogue
+    converts_first: bool  # a block's rows, for all its panels; else the micro-kernel does
+    paces: tuple[int, int]  # see `stream_paces`
+
+    @property
+    def isa(self) -> Isa:
+        return self.panels.isa
+
+    def emit(self, k: Builder) -> None:
+        panels, most = self.panels, k.arg("block_pixels")
+        block, first_panel, stop = task_block(k, self.micro.rows)
+        reader, partial = Reader(k, self.source), k.scratch
+        spare = partial + most * panels.width
+        table = spare + most * self.micro.row_words if self.converts_first else spare
+        rows_of = self.rows.locate(k, reader, table, block)
+        if self.converts_first:
+            rows_of = self.micro.converted(k, reader, block.tiles, rows_of, spare)
+        unconverted = None if self.converts_first else reader
+        streams = list(self._streams(k, reader, block))
+        for column, columns in panels.each(k, first_panel, stop):
+            vectors = ceil_div(columns, k.lanes)
+            start = k.arg("weights_start") + block.group * panels.size
+            weights = k.array("weights") + (start + column * panels.depth)
+            finish = self.results.writer(k, self.epilogue, block, column, columns)
+            if (offset := panels.product.offset(reader)) is not None:
+                column_sums = weights + (panels.depth - 1) * vectors * k.lanes
+                finish = functools.partial(less_offset, k, offset, column_sums, finish)
+            self.micro.sweep(
+                k, vectors, weights, block.tiles, partial, rows_of, finish, streams, unconverted
+            )
+
+    def _streams(self, k: Builder, reader: Reader, block: Block) -> Iterator[Stream]:
+        dst = k.array("dst", self.epilogue.dtype)
+        starts = self.results.next_block(dst, block), self.rows.next_block(reader, block)
+        for start, pace in zip(starts, self.paces, strict=True):
+            if pace and start is not None:
+                yield Stream(Var(start.typed("f32")), pace, ceil_div(pace, LINE_FLOATS))
+
+
+def less_offset(
+    k: Builder,
+    offset: IntVec,
+    column_sums: Ptr,
+    finish: Callable[[Int, Sums], None],
+    tile: Int,
+    sums: Sums,
+) -> None:
+    excess = [k.load(column_sums + n * k.lanes).bits() * offset for n in range(len(sums[0]))]
+    finish(
+        tile, [[(a.bits() - b).as_bits() for a, b in zip(row, excess, strict=True)] for row in sums]
+    )
+
+
+def stream_paces(
+    p: Product, target: Target, panels: Panels, micro: MicroKernel, columns: int, run: int
+) -> tuple[int, int]:
+    """The floats of the next block's results, and of its rows, that each turn of the sum fetches.
+
+    After a short sum, a block would else wait for them. Only the first panel reads new rows.
+    """
+    if panels.depth > _SHORT_DEPTH:
+        return 0, 0
+    is_large = p.src_elements * itemsize(p.src.dtype) > 16 * target.l2_bytes
+    row_bytes = run * itemsize(p.src.dtype) if is_large and panels.count > 1 else 0
+    turns = max(1, panels.count * panels.depth)
+    result_bytes, each = columns * itemsize(p.dst.dtype), micro.rows * micro.unroll
+    return ceil_div(each * result_bytes, 4 * turns), ceil_div(each * row_bytes, 4 * turns)
+
+
+def converted_words(p: Product, target: Target, panels: Panels, taps: int, run: int) -> int:
+    """The words of a row that is converted once for all the panels, or 0 if it is not.
+
+    Narrow panels would each spend a tenth of their time on converting the same rows again.
+    """
+    words = row_words(panels.product, taps, run)
+    pays = panels.count > 1 and panels.width < 2 * LINE_FLOATS and taps > 0
+    room = min(target.l2_bytes, target.max_scratch // (2 * target.threads))
+    fits = 4 * words * _CONVERTED_PIXELS <= room
+    return words if p.src.dtype != panels.product.factor and pays and fits else 0
+
+
+def tile_summary(panels: Panels, rows: int) -> str:
+    product = f", {panels.product.name}" if panels.product.is_integer else ""
+    return f", tiles of {rows}x{min(panels.width, panels.padded_oc)}{product}"
+
+
+def work(
+    p: Product,
+    target: Target,
+    packing: Panels,
+    micro: MicroKernel,
+    pixels: int,
+    tasks: Tasks,
+    converts_first: bool,
+    has_table: bool = False,
+) -> Work:
+    """The work of a GEMM in which each group of `packing` has that many rows."""
+    panels, lanes = packing.of_one_group, packing.isa.lanes
+    per_result = panels.depth * micro.time_per_product(panels.vectors)
+    per_result += 2 * VectorEpilogue.of(p).operations + _OPERATIONS_PER_RESULT
+    per_run = _OPERATIONS_PER_RUN * panels.count + (_OPERATIONS_PER_ENTRY if has_table else 0)
+    per_row = panels.padded_oc * per_result + micro.taps * lanes * per_run
+    if p.src.dtype != panels.product.factor:
+        per_row += _OPERATIONS_TO_CONVERT * panels.depth * (1 if converts_first else panels.count)
+    return Work(
+        flops=2 * round_up(pixels, micro.rows) * packing.shape[0] * per_row,
+        bytes=target.waiting_bytes(p.data_bytes) + packing.nbytes / (1 + pixels / _HIDING_ROWS),
+        threads=useful_threads(tasks.count, target.threads),
+    )
+
+
+def gemm_conf(
+    p: Convolution,
+    target: Target,
+    isa: Isa,
+    source: Rows,
+    summary: str,
+    results: Results | None = None,
+) -> Conf:
+    """Without `results`, the columns are the output channels."""
+    product = product_for(p, isa) if source.taps else FLOATS
+    packing = Panels.of(p.weights_shape, isa, product, source.taps, source.run)
+    panels, row_bytes = packing.of_one_group, p.ic * itemsize(p.src.dtype)
+    rows = choose_rows(isa, panels.vectors, p.pixels)
+    converted = converted_words(p, target, panels, source.taps, source.run)
+    blocking = Blocking(
+        panels=panels,
+        rows=rows,
+        row_bytes=row_bytes,
+        read_bytes=row_bytes * min(p.taps, math.prod(p.strides)),
+        table_floats=source.pixel_floats,
+        converted_words=converted,
+        task_floats=source.task_floats,
+        l2_bytes=target.l2_bytes,
+    )
+
+    def cut(extent: Shape, threads: int) -> Tasks:
+        return blocking.cut(p.groups, math.prod(extent), threads)
+
+    tasks = cut(p.extent, target.threads)
+    tiles = tasks.values["block_pixels"] // rows
+    micro = micro_kernel(
+        isa, product, rows, panels.vectors, source.taps, source.run, tiles, target.l2_bytes
+    )
+    paces, epilogue = stream_paces(p, target, panels, micro, p.oc, source.run), VectorEpilogue.of(p)
+    results = results or Channels(p.oc, p.groups)
+    kernel = Gemm(Source.of(p), source, results, panels, micro, epilogue, converted > 0, paces)
+    return Conf(
+        summary=summary + tile_summary(panels, rows),
+        executor=GeneratedExecutor(kernel, cut),
+        packing=packing,
+        packing_work=packing.packing_work(target.threads),
+        work=work(
+            p, target, packing, micro, p.pixels, tasks, converted > 0, source.pixel_floats > 0
+        ),
+    )

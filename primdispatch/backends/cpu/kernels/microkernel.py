@@ -1,0 +1,318 @@
+"""The one GEMM micro-kernel, and the loops that sweep it over a block of rows.
+
+    sums[m][n] = sum over t and i of rows(t)[m][i] * panel[t][i][n]
+
+A row is `taps` runs of `run` contiguous values, wherever the caller says that they are. The caller
+gives whole tiles, so it repeats a real row where it has too few. The destination is its business.
+Rows that are not yet in the product's form are converted: a little at a time, into a buffer in L1,
+or all at once by `converted`.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
+
+import attrs
+
+from primdispatch.backends.cpu.jit.builder import Builder, Var
+from primdispatch.backends.cpu.jit.values import Index, Int, Ptr
+from primdispatch.backends.cpu.jit.vectors import Vec
+from primdispatch.backends.cpu.kernels.products import MultiplyAdd
+from primdispatch.backends.cpu.kernels.source import Reader
+from primdispatch.core.counting import CACHE_LINE, LINE_FLOATS, ceil_div, even_block, round_up
+from primdispatch.core.types import F32
+from primdispatch.host.isa import Isa
+
+Sums = list[list[Vec]]  # [row][vector]
+
+_PRODUCTS_PER_TURN = 48  # of the unrolled loop; more only takes longer to compile
+_CONVERTED_WORDS = 64  # of each row at once; more would be pushed out of L1 by the weights
+_PREFETCH_FLOATS = 256  # from L2 into L1; worth 6% on Skylake, at any distance from 64 to 512
+_PAIR = 2 * LINE_FLOATS  # every other line will do, and leaves more of a shared core to the sums
+
+
+@attrs.frozen
+class Stream:
+    """Memory that is needed later. Each turn of the inner loop fetches a little of it into L2."""
+
+    position: Var[Ptr]
+    pace: Index  # floats per turn
+    lines: int  # that cover the pace
+
+
+@attrs.frozen
+class MicroKernel:
+    """The reduction is cut into chunks, so that a chunk of the panel stays in cache for every tile.
+
+    Chunks are summed separately, which also keeps long f32 reductions accurate.
+    """
+
+    product: MultiplyAdd
+    rows: int
+    taps: int
+    values: int  # of a run; 0 if that is a run-time argument
+    chunk: int  # words of the reduction, at most
+    unroll: int
+    prefetches: int  # lines of the next chunk, in each turn
+    has_whole_words: bool  # the values of a run fill its last word
+
+    @property
+    def run(self) -> int:
+        """In words."""
+        return ceil_div(self.values, self.product.terms)
+
+    @property
+    def row_words(self) -> int:
+        return row_words(self.product, self.taps, self.values)
+
+    @property
+    def taps_per_chunk(self) -> int:
+        return even_block(self.taps, self.chunk // self.run) if self.values else 1
+
+    @property
+    def piece(self) -> int:
+        """Of one run, in a chunk."""
+        return round_up(even_block(self.run, self.chunk), self.unroll)
+
+    @property
+    def is_chunked(self) -> bool:
+        return not self.values or self.taps_per_chunk < self.taps or self.piece < self.run
+
+    def opened(self, dtype: str) -> tuple["MicroKernel", dict[str, int]]:
+        """The kernel for one run of any length, with the named arguments for this one.
+
+        Short runs that must be converted from `dtype` keep their length, which saves masks.
+        """
+        is_converted = dtype != self.product.factor or self.product.terms > 1
+        if is_converted and self.run <= _CONVERTED_WORDS:
+            return self, {}
+        is_whole = self.values % self.product.terms == 0
+        values = {"piece": self.piece, "row_words": self.row_words}
+        return attrs.evolve(self, values=0, has_whole_words=is_whole), values
+
+    def _lengths(self, k: Builder) -> tuple[Index, Index, Index]:
+        """The values and the words of a run, and the words of a piece."""
+        if self.values:
+            return self.values, self.run, self.piece
+        terms = self.product.terms
+        return k.arg("ic"), (k.arg("ic") + (terms - 1)) // terms, k.arg("piece")
+
+    def time_per_product(self, vectors: int) -> float:
+        """Of one word, in multiply-adds at the peak rate.
+
+        Small tiles wait for loads, or for their own sums.
+        """
+        products, loads = self.rows * vectors, self.rows + vectors
+        return (max(products * self.product.instructions, 8, 1.3 * loads) + 0.2 * loads) / products
+
+    def sweep(
+        self,
+        k: Builder,
+        vectors: int,
+        panel: Ptr,
+        tiles: Int,
+        partial: Ptr,
+        rows_of: Callable[[Int, Int], list[Ptr]],
+        finish: Callable[[Int, Sums], None],
+        streams: Sequence[Stream] = (),
+        reader: Reader | None = None,
+    ) -> None:
+        """Call `finish(tile, sums)` for each tile, whose runs start at `rows_of(tile, tap)`.
+
+        `partial` has room for the sums of all tiles. Without a `reader`, rows are words already.
+        """
+        if not self.taps:
+            with k.loop(tiles) as tile:
+                finish(tile, [[k.zero] * vectors] * self.rows)
+            return
+        _, run, piece = self._lengths(k)
+        width, as_words = vectors * k.lanes, self._converter(k, reader)
+        pace = ((tiles + (width * self.unroll - 1)) // tiles).at_most(self.prefetches * LINE_FLOATS)
+        with (
+            k.loop(self.taps, step=self.taps_per_chunk) as tap,
+            k.loop(run, step=piece) as start,
+        ):
+            tap_stop = (tap + self.taps_per_chunk).at_most(self.taps)
+            is_one_piece = self.values and self.piece >= self.run
+            length = run if is_one_piece else (run - start).at_most(piece)
+            chunk = panel + (tap * run + start) * width
+            # What follows a chunk in memory is the next chunk, or the next panel.
+            following = Var(chunk + (tap_stop - tap) * length * width)
+            streams = (Stream(following, pace, self.prefetches), *streams)
+
+            with k.loop(tiles) as tile:
+                totals = self.zeros(k, vectors)
+                with k.loop(tap_stop, tap) as t:
+                    weights = chunk + (t - tap) * (run * width)
+                    for rows, done, count in as_words(rows_of(tile, t), start, length):
+                        self.multiply(k, totals, rows, weights + done * width, count, streams)
+                if not self.is_chunked:
+                    finish(tile, values_of(totals))
+                    return
+                saved = partial + tile * (self.rows * width)
+                flat = [total for row in totals for total in row]
+                with k.when(tap + start > 0):
+                    for n, total in enumerate(flat):
+                        total.set(self.product.add(total.get(), k.load(saved + n * k.lanes)))
+                for last in k.either(tap_stop.equals(self.taps) & (start + length).equals(run)):
+                    if last:
+                        finish(tile, values_of(totals))
+                    else:
+                        for n, total in enumerate(flat):
+                            k.store(saved + n * k.lanes, total.get())
+
+    def converted(
+        self,
+        k: Builder,
+        reader: Reader,
+        tiles: Int,
+        rows_of: Callable[[Int, Int], list[Ptr]],
+        memory: Ptr,
+    ) -> Callable[[Int, Int], list[Ptr]]:
+        """Converts all the rows now, to `row_words` each. The result stands in for `rows_of`."""
+        product, pitch = self.product, self.row_words if self.values else k.arg("row_words")
+        load, width = product.loader(k, reader), product.terms * k.lanes
+
+        def words_of(tile: Int, tap: Int) -> list[Ptr]:
+            first = memory + (tile * (self.rows * pitch) + tap * self.run)
+            return [first + row * pitch for row in range(self.rows)]
+
+        with k.loop(tiles) as tile, k.loop(self.taps) as tap:
+            pairs = list(zip(rows_of(tile, tap), words_of(tile, tap), strict=True))
+            for at, count in self._vectors(k, width):
+                for row, words in pairs:
+                    k.store_raw(words.typed(product.factor) + at, load(row + at, count))
+        return words_of
+
+    def _vectors(self, k: Builder, width: int) -> Iterator[tuple[Index, int]]:
+        """Yields (start, values) that cover a run. In an open one, the last overlaps."""
+        if self.values:
+            yield from k.pieces(self.values, width)
+            return
+        with k.loop(k.arg("ic"), step=width) as at:
+            yield at.at_most(k.arg("ic") - width), width
+
+    def zeros(self, k: Builder, vectors: int) -> list[list[Var[Vec]]]:
+        return [[Var(k.zero) for _ in range(vectors)] for _ in range(self.rows)]
+
+    def _converter(
+        self, k: Builder, reader: Reader | None
+    ) -> Callable[[list[Ptr], Int, Index], Iterator[tuple[list[Ptr], Index, Index]]]:
+        """A function of (rows, first word, words) that yields (words of each row, done, count)."""
+        product = self.product
+        if reader is None or (reader.dtype == product.factor and self.has_whole_words):
+            return lambda rows, start, length: iter(
+                [([row.typed("f32") + start for row in rows], 0, length)]
+            )
+        load, width = product.loader(k, reader), product.terms * k.lanes
+        pitch = _CONVERTED_WORDS + 2 * LINE_FLOATS
+        buffer = k.stack(self.rows * pitch // k.lanes) + LINE_FLOATS
+        words = [buffer + m * pitch for m in range(self.rows)]
+
+        def convert(rows: list[Ptr], at: Index, count: int) -> None:
+            for target, row in zip(words, rows, strict=True):
+                k.store_raw(target.typed(product.factor) + at, load(row + at, count))
+
+        def as_words(
+            rows: list[Ptr], start: Int, length: Index
+        ) -> Iterator[tuple[list[Ptr], Index, Index]]:
+            if self.values and self.run <= min(_CONVERTED_WORDS, self.piece):
+                for at in range(0, self.values, width):
+                    convert(rows, at, self.values - at)
+                yield words, 0, length
+                return
+            step = _CONVERTED_WORDS // self.unroll * self.unroll
+            with k.loop(length, step=step) as done:
+                first, count = (start + done) * product.terms, (length - done).at_most(step)
+                values = (self._lengths(k)[0] - first).at_most(count * product.terms)
+                sources = [row + first for row in rows]
+                with k.loop(values, step=width) as filled:
+                    # The last vector overlaps the one before it, which may be an earlier step's.
+                    convert(sources, filled.at_most(values - width), width)
+                for source in sources:
+                    for ahead in range(0, step * product.terms, CACHE_LINE // source.itemsize):
+                        k.prefetch(source + (step * product.terms + ahead))
+                yield words, done, count
+
+        return as_words
+
+    def multiply(
+        self,
+        k: Builder,
+        totals: list[list[Var[Vec]]],
+        rows: list[Ptr],
+        weights: Ptr,
+        length: Index,
+        streams: Sequence[Stream] = (),
+        row_step: int = 1,
+    ) -> None:
+        """Add `length` words of each row, which lie `row_step` apart, times rows of the panel."""
+        width = len(totals[0]) * k.lanes
+
+        def steps(first: Index, count: int) -> None:
+            sums, base = values_of(totals), weights + first * width
+            sources = [row + first * row_step for row in rows]
+            for step in range(count):
+                w = [k.load(base + (step * width + n)) for n in range(0, width, k.lanes)]
+                for at in range(round_up(step * width, _PAIR), (step + 1) * width, _PAIR):
+                    k.prefetch(base + (at + _PREFETCH_FLOATS))
+                for m, source in enumerate(sources):
+                    x = k.broadcast(source + step * row_step)
+                    sums[m] = [
+                        self.product.multiply_add(k, x, weight, total)
+                        for weight, total in zip(w, sums[m], strict=True)
+                    ]
+            for row, new_row in zip(totals, sums, strict=True):
+                for total, new in zip(row, new_row, strict=True):
+                    total.set(new)
+
+        unrolled = length // self.unroll * self.unroll
+        with k.loop(unrolled, step=self.unroll) as first:
+            for stream in streams:
+                for line in range(stream.lines):
+                    k.prefetch(stream.position.get() + line * LINE_FLOATS, level=2)
+                stream.position.set(stream.position.get() + stream.pace)
+            steps(first, self.unroll)
+        if self.run % self.unroll or not self.values:
+            with k.loop(length, unrolled) as first:
+                steps(first, 1)
+
+
+def values_of(totals: list[list[Var[Vec]]]) -> Sums:
+    return [[total.get() for total in row] for row in totals]
+
+
+def row_words(product: MultiplyAdd, taps: int, values: int) -> int:
+    """Of a converted row, with room for a last whole vector. Rows then differ in cache set."""
+    return round_up(taps * ceil_div(values, product.terms), LINE_FLOATS) + LINE_FLOATS
+
+
+def choose_rows(isa: Isa, vectors: int, count: int) -> int:
+    """The tile height that computes `count` rows soonest. Lower tiles load more per product."""
+    most = next(rows for rows, width in isa.gemm_tiles if width == vectors)
+    heights = range(most, max(most - 3, 0), -1)
+    return min(heights, key=lambda rows: ceil_div(count, rows) * (rows + 1))
+
+
+def micro_kernel(
+    isa: Isa,
+    product: MultiplyAdd,
+    rows: int,
+    vectors: int,
+    taps: int,
+    values: int,
+    tiles: int,
+    l2_bytes: int,
+    is_open: bool = False,
+) -> MicroKernel:
+    """`tiles` share each chunk of the panel: the fewer they are, the faster it must be fetched.
+
+    One that `is_open` is to serve runs of any length.
+    """
+    width, run = vectors * isa.lanes, ceil_div(values, product.terms)
+    chunk = min(l2_bytes // 8 // (4 * width), F32.longest_running_sum)
+    unroll = min(4, ceil_div(_PRODUCTS_PER_TURN, rows * vectors))
+    if not is_open:
+        unroll = next((n for n in (unroll, unroll + 1, unroll - 1) if n and run % n == 0), unroll)
+    lines = ceil_div(width * unroll, LINE_FLOATS)
+    prefetches = min(lines, 1 << (ceil_div(lines, tiles) - 1).bit_length())
+    is_whole = values % product.terms == 0
+    return MicroKernel(product, rows, taps, values, chunk, unroll, prefetches, is_whole)

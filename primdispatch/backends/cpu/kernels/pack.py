@@ -1,0 +1,177 @@
+"""The generated code that packs weights of any type into panels."""
+
+import math
+from collections.abc import Callable
+
+import attrs
+import numpy as np
+
+from primdispatch.backends.cpu.engine import loaded_launch
+from primdispatch.backends.cpu.jit.builder import Builder, Var
+from primdispatch.backends.cpu.jit.storage import STORAGE
+from primdispatch.backends.cpu.jit.values import Int, Ptr
+from primdispatch.backends.cpu.jit.vectors import IntVec, Vec
+from primdispatch.backends.cpu.kernels.products import MultiplyAdd
+from primdispatch.backends.cpu.kernels.transpose import load_transposed
+from primdispatch.core.counting import CACHE_LINE, ceil_div, round_up
+from primdispatch.core.program import Launch
+from primdispatch.core.strides import Shape
+from primdispatch.core.types import SMALLEST_WEIGHT
+from primdispatch.core.view import View
+from primdispatch.desc.dtypes import Array, type_name
+from primdispatch.host.isa import Isa
+
+# Dense orders of (g, oc, ic, kd, kh, kw), with t for the taps. Any other is gathered.
+_ORDERS = {"goti": (0, 1, 3, 4, 5, 2), "gtio": (0, 3, 4, 5, 2, 1), "goit": (0, 1, 2, 3, 4, 5)}
+READERS = {"goti": "transpose", "gtio": "copy", "goit": "transpose"}
+_ROWS_AHEAD = 16
+
+
+def packable(weights: Array) -> Array:
+    """Aligned, and of a type that the kernel reads."""
+    if not (weights.dtype.isnative and type_name(weights.dtype) in STORAGE):
+        return weights.astype(np.float32)
+    return weights if weights.flags.aligned else weights.copy(order="K")
+
+
+def packer(
+    isa: Isa, product: MultiplyAdd, width: int, run: int, like: Array, packed: Array, threads: int
+) -> Callable[[Array, Array], None]:
+    """A function of (weights, packed), for weights with the shape, type and strides of `like`."""
+    order = next((n for n, axes in _ORDERS.items() if like.transpose(axes).flags.c_contiguous), "")
+    spec = Pack(isa, product, str(type_name(like.dtype)), READERS.get(order, "gather"))
+    shape, steps = like.shape, (stride // like.itemsize for stride in like.strides)
+    values, task_bytes = spec.sizes(shape, order, width, run)
+    values |= {f"step_{axis}": step for axis, step in zip("goidhw", steps, strict=True)}
+    values |= {f"size_{axis}": size for axis, size in zip("dhw", shape[3:], strict=True)}
+    tasks = shape[0] * values["panels"]
+    flops = 100 * math.prod(shape)  # take as long as filling fresh memory does
+
+    def launch(src: View, dst: View) -> Launch:
+        sharing = (tasks, min(threads, tasks), None, round_up(task_bytes, CACHE_LINE))
+        return Launch(spec, {"src": src, "dst": dst}, values, *sharing, flops)
+
+    return loaded_launch(launch, like, packed)
+
+
+Put = Callable[[Int, Int, Vec], None]  # of (row, first channel in the panel, values)
+
+
+def _depth(k: Builder) -> Int:
+    return k.arg("ic") * k.arg("taps")
+
+
+@attrs.frozen
+class Pack:
+    """A task packs one panel. One kernel serves every size."""
+
+    isa: Isa
+    product: MultiplyAdd
+    dtype: str
+    reader: str
+
+    def sizes(self, shape: Shape, order: str, width: int, run: int) -> tuple[dict[str, int], int]:
+        """The named arguments for dense weights, and the bytes of scratch for a panel."""
+        depth, product = math.prod(shape[2:]), self.product
+        ic = depth if order == "goti" else shape[2]
+        values = {
+            "oc": shape[1],
+            "ic": ic,
+            "taps": depth // ic,
+            "width": width,
+            "panels": ceil_div(shape[1], width),
+            "run": run,
+            "rows": depth // run * ceil_div(run, product.terms) + product.extra_rows,
+        }
+        return values, 2 * width * depth if product.is_integer else 0
+
+    def emit(self, k: Builder) -> None:
+        padded_oc = (k.arg("oc") + (k.lanes - 1)) // k.lanes * k.lanes
+        group, panel = divmod(k.index, k.arg("panels"))
+        first = panel * k.arg("width")
+        source = k.array("src", self.dtype) + group * k.arg("step_g")
+        target = k.array("dst") + (group * padded_oc + first) * k.arg("rows")
+        self.panel(k, source, first, (padded_oc - first).at_most(k.arg("width")), target, k.scratch)
+
+    def panel(
+        self, k: Builder, source: Ptr, first: Int, width: Int, target: Ptr, scratch: Ptr
+    ) -> None:
+        """`width` channels from `first`, of the group whose weights start at `source`."""
+        shorts = scratch.typed("s16")  # integers wait here until they are joined into words
+
+        def put(row: Int, channel: Int, vector: Vec) -> None:
+            if self.product.is_integer:
+                k.store_raw(
+                    shorts + (row * width + channel), vector.to_integers().cast("trunc", "i16")
+                )
+            else:
+                is_tiny = abs(vector) < SMALLEST_WEIGHT["f32"]
+                k.store(target + (row * width + channel), is_tiny.select(k.zero, vector))
+
+        readers = {"copy": self._copy, "transpose": self._transpose, "gather": self._gather}
+        readers[self.reader](k, source, first, width, put)
+        if self.product.is_integer:
+            with k.loop(width, step=k.lanes) as channel:
+                self._join(k, shorts + channel, target + channel, width)
+
+    def _copy(self, k: Builder, source: Ptr, first: Int, width: Int, put: Put) -> None:
+        oc = k.arg("oc")
+        with k.loop(_depth(k)) as row, k.loop(width, step=k.lanes) as channel:
+            at = source + (row * oc + first + channel)
+            k.prefetch(at + (oc * _ROWS_AHEAD + (k.lanes - 1)), level=2)
+            for whole in k.either(first + channel + k.lanes <= oc):
+                put(
+                    row, channel, k.load(at, None if whole else k.first_lanes(oc - first - channel))
+                )
+
+    def _transpose(self, k: Builder, source: Ptr, first: Int, width: Int, put: Put) -> None:
+        ic, taps, depth = k.arg("ic"), k.arg("taps"), _depth(k)
+        with k.loop(width, step=k.lanes) as channel:
+            tap, row = Var(k.integer(0)), Var(k.integer(0))
+            with k.loop(depth, step=k.lanes) as start:
+                corner, rows = (
+                    source + ((first + channel) * depth + start),
+                    k.arg("oc") - first - channel,
+                )
+                square = load_transposed(k, corner, depth, rows, depth - start)
+                with k.loop((depth - start).at_most(k.lanes)) as index:
+                    put(row.get(), channel, k.load(square + index * k.lanes))
+                    wraps = tap.get().equals(taps - 1)
+                    row.set(row.get() + k.select(wraps, ic + 1 - depth, ic))
+                    tap.set(k.select(wraps, k.integer(0), tap.get() + 1))
+
+    def _gather(self, k: Builder, source: Ptr, first: Int, width: Int, put: Put) -> None:
+        with k.loop(k.arg("ic")) as i, k.loop(width, step=k.lanes) as channel:
+            row = Var(i)
+            with (
+                k.loop(k.arg("size_d")) as z,
+                k.loop(k.arg("size_h")) as y,
+                k.loop(k.arg("size_w")) as x,
+            ):
+                at = source
+                for axis, index in zip("oidhw", (first + channel, i, z, y, x), strict=True):
+                    at += index * k.arg(f"step_{axis}")
+                put(
+                    row.get(), channel, k.gather(at, k.arg("step_o"), k.arg("oc") - first - channel)
+                )
+                row.set(row.get() + k.arg("ic"))
+
+    def _join(self, k: Builder, shorts: Ptr, column: Ptr, width: Int) -> None:
+        """From rows of s16 to words, whose first term has the lowest bits."""
+        terms, run, zero = self.product.terms, k.arg("run"), k.zero.bits()
+        bits, target, total = 32 // terms, Var(column), Var(zero)
+        with k.loop(_depth(k), step=run) as start, k.loop(run, step=terms) as first:
+            word = zero
+            for n in range(terms):
+                row = start + (first + n).at_most(run - 1)
+                term = k.select(
+                    first + n < run,
+                    IntVec.of(k.load_raw(shorts + row * width).cast("sext", "i32")),
+                    zero,
+                )
+                word |= (term & ((1 << bits) - 1)) << (bits * n)
+                total.set(total.get() + term)
+            k.store(target.get(), word.as_bits())
+            target.set(target.get() + width)
+        if self.product.is_offset:
+            k.store(target.get(), total.get().as_bits())

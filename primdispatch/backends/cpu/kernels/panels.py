@@ -1,0 +1,114 @@
+"""Weights packed for the micro-kernel: panels of a few vectors of output channels."""
+
+import functools
+from collections.abc import Callable, Iterator
+
+import attrs
+
+from primdispatch.backends.cpu.jit.builder import Builder
+from primdispatch.backends.cpu.jit.values import Index, Int
+from primdispatch.backends.cpu.kernels.pack import packable, packer
+from primdispatch.backends.cpu.kernels.products import MultiplyAdd
+from primdispatch.core.cost import Work
+from primdispatch.core.counting import ceil_div, round_up
+from primdispatch.core.strides import Shape
+from primdispatch.core.types import itemsize
+from primdispatch.desc.dtypes import Array
+from primdispatch.host.isa import Isa
+from primdispatch.host.lru import ByteLru
+
+# Single calls pack each time, and must not work out how each time. Each entry counts as 1.
+_packers: ByteLru[Callable[[Array, Array], None]] = ByteLru(48)
+
+
+@attrs.frozen(cache_hash=True)
+class Panels:
+    """Stored as [group][panel][row][channel of the panel], in the product's words.
+
+    Rows go through [tap][ic], which is cut into runs, and each run ends on a whole word. Where the
+    product needs the sum of each column, it is one more row.
+    The last panel may have fewer vectors. Its filler lanes are computed and never stored.
+    """
+
+    isa: Isa
+    vectors: int
+    shape: Shape
+    product: MultiplyAdd
+    runs: int
+    run: int  # values
+
+    @classmethod
+    def of(cls, shape: Shape, isa: Isa, product: MultiplyAdd, runs: int, run: int) -> "Panels":
+        """The width depends on the channels alone, so that all image sizes share the weights."""
+        needed = ceil_div(shape[1], isa.lanes)
+        widths = [vectors for _, vectors in isa.gemm_tiles]
+        # A last panel of one vector would spend more on loads than on arithmetic.
+        vectors = next(n for n in widths if n <= needed and (needed % n != 1 or needed > 3 * n))
+        if run % product.terms == 0:  # then any cut gives the same bytes
+            runs, run = 1, runs * run
+        return cls(isa, vectors, shape, product, runs, run)
+
+    @property
+    def dtype(self) -> str:
+        return "s32" if self.product.is_integer else "f32"
+
+    @property
+    def of_one_group(self) -> "Panels":
+        return attrs.evolve(self, shape=(1, *self.shape[1:]))
+
+    @property
+    def oc(self) -> int:
+        return self.shape[1]
+
+    @property
+    def width(self) -> int:
+        return self.vectors * self.isa.lanes
+
+    @property
+    def count(self) -> int:
+        """In one group."""
+        return ceil_div(self.oc, self.width)
+
+    @property
+    def padded_oc(self) -> int:
+        return round_up(self.oc, self.isa.lanes)
+
+    @property
+    def depth(self) -> int:
+        """The rows of a panel."""
+        return self.runs * ceil_div(self.run, self.product.terms) + self.product.extra_rows
+
+    @functools.cached_property
+    def size(self) -> int:
+        return self.shape[0] * self.padded_oc * self.depth
+
+    @property
+    def nbytes(self) -> int:
+        return self.size * itemsize(self.dtype)
+
+    def each(self, k: Builder, first: Int, stop: Int) -> Iterator[tuple[Index, int]]:
+        """Yields (first channel, channels): in a loop over whole panels, then for the last one."""
+        whole, rest = divmod(self.oc, self.width)
+        if whole == 1:
+            with k.when(first < 1):
+                yield 0, self.width
+        elif whole:
+            with k.loop(stop.at_most(whole), first) as panel:
+                yield panel * self.width, self.width
+        if rest:
+            with k.when(stop > whole):
+                yield whole * self.width, rest
+
+    def packing_work(self, threads: int) -> Work:
+        count = self.size * self.product.terms
+        return Work(flops=10 * count, bytes=7 * self.size, threads=threads, calls=12)
+
+    def pack(self, weights: Array, packed: Array, threads: int) -> None:
+        if not self.size:
+            return
+        weights = packable(weights)
+        key = (self, weights.shape, weights.dtype, weights.strides, threads)
+        if (run := _packers.get(key)) is None:
+            run = packer(self.isa, self.product, self.width, self.run, weights, packed, threads)
+            _packers.put(key, run, 1)
+        run(weights, packed)

@@ -1,0 +1,106 @@
+"""The micro-kernel's multiply-add for each type: one row of a table for each.
+
+It works on 32-bit words, and a word of either factor holds one, two or four terms of the sum.
+Words travel as `Vec` whatever their bits mean. `vpmaddubsw` has no row, since it saturates.
+"""
+
+from collections.abc import Callable
+
+import attrs
+
+from primdispatch.backends.cpu.jit.builder import Builder
+from primdispatch.backends.cpu.jit.values import Ptr
+from primdispatch.backends.cpu.jit.vectors import IntVec, Vec, Vector
+from primdispatch.backends.cpu.kernels.source import Reader
+from primdispatch.core.types import BYTE_RANGES
+from primdispatch.host.isa import Isa
+from primdispatch.ops.product import Product
+
+
+@attrs.frozen(repr=False, cache_hash=True)
+class MultiplyAdd:
+    name: str
+    terms: int  # in a word
+    factor: str  # the type that the source's terms have in a word
+    instructions: int  # of one multiply-add
+    multiply_add: Callable[[Builder, Vec, Vec, Vec], Vec]  # of (source, weights, total)
+
+    def __repr__(self) -> str:
+        return self.name
+
+    @property
+    def is_integer(self) -> bool:
+        return self.terms > 1
+
+    @property
+    def is_offset(self) -> bool:
+        """Whether the source's terms are unsigned, so that their zero point is taken off the sums.
+
+        That needs the sum of each column of weights.
+        """
+        return self.factor == "u8"
+
+    @property
+    def extra_rows(self) -> int:
+        """The rows of a panel that hold those sums."""
+        return 1 if self.is_offset else 0
+
+    def add(self, a: Vec, b: Vec) -> Vec:
+        return (a.bits() + b.bits()).as_bits() if self.is_integer else a + b
+
+    def loader(self, k: Builder, reader: Reader) -> Callable[[Ptr, int], Vector]:
+        """A function of (source, count) that gives up to one vector of words' terms."""
+        if not self.is_integer:
+            return k.load
+        width = self.terms * k.lanes
+        shorts = reader.zero_point.to_integers().cast("trunc", "i16").picked([0] * width)
+
+        def load(source: Ptr, count: int) -> Vector:
+            terms = k.load_raw(source, count, width)
+            if self.is_offset:
+                return terms.apply("xor", terms.constant("-128")) if source.dtype == "s8" else terms
+            terms = terms.cast("sext" if source.dtype == "s8" else "zext", "i16")
+            return terms.apply("sub", shorts) if reader.is_shifted else terms
+
+        return load
+
+    def offset(self, reader: Reader) -> IntVec | None:
+        """By how much each of the source's terms is too large."""
+        if not self.is_offset or (reader.dtype == "u8" and not reader.is_shifted):
+            return None
+        return reader.zero_point.to_integers() - BYTE_RANGES[reader.dtype][0]
+
+
+def _pairs(k: Builder, x: Vec, weights: Vec, total: Vec) -> Vec:
+    a, b = (factor.cast("bitcast", "i16", 2 * k.lanes) for factor in (x, weights))
+    sums = total.bits()
+    if k.isa.pair_product:
+        # As one piece of assembly: LLVM would regroup it and load early, and then spill sums.
+        return sums.updated_by(k.isa.pair_product, a, b).as_bits()
+    wide: Vector = a.cast("sext", "i32").apply("mul", b.cast("sext", "i32"))
+    even, odd = (IntVec.of(wide.picked(range(first, 2 * k.lanes, 2))) for first in (0, 1))
+    return (sums + (even + odd)).as_bits()
+
+
+def _vnni(instruction: str) -> Callable[[Builder, Vec, Vec, Vec], Vec]:
+    def multiply_add(k: Builder, x: Vec, weights: Vec, total: Vec) -> Vec:
+        name, sums = f"x86.avx512.{instruction}.{32 * k.lanes}", total.bits()
+        return sums.intrinsic(name, sums, x.bits(), weights.bits()).as_bits()
+
+    return multiply_add
+
+
+FLOATS = MultiplyAdd("f32", 1, "f32", 1, lambda k, x, weights, total: x.fma(weights, total))
+PAIRS = MultiplyAdd("s16 pairs", 2, "s16", 2, _pairs)
+VNNI_PAIRS = MultiplyAdd("VNNI s16 pairs", 2, "s16", 1, _vnni("vpdpwssd"))
+VNNI_QUADS = MultiplyAdd("VNNI u8 x s8", 4, "u8", 1, _vnni("vpdpbusd"))
+
+
+def pairs_for(isa: Isa) -> MultiplyAdd:
+    return VNNI_PAIRS if isa.has_vnni else PAIRS
+
+
+def product_for(p: Product, isa: Isa) -> MultiplyAdd:
+    if not p.is_integer:
+        return FLOATS
+    return VNNI_QUADS if isa.has_vnni and p.weights_range == BYTE_RANGES["s8"] else pairs_for(isa)

@@ -1,0 +1,76 @@
+"""Where the GEMM's rows lie in the source."""
+
+from collections.abc import Callable
+from typing import Protocol
+
+import attrs
+
+from primdispatch.backends.cpu.jit.builder import Builder
+from primdispatch.backends.cpu.jit.values import Int, Ptr
+from primdispatch.backends.cpu.kernels.source import Reader
+
+
+@attrs.frozen
+class Block:
+    """The pixels of a task, in tiles of `rows`."""
+
+    group: Int  # or a matmul's image
+    first: Int
+    count: Int
+    rows: int
+
+    @property
+    def tiles(self) -> Int:
+        return (self.count + (self.rows - 1)) // self.rows
+
+
+class Rows(Protocol):
+    """The values of a pixel's row are `taps` runs of `run` values."""
+
+    @property
+    def taps(self) -> int: ...
+
+    @property
+    def run(self) -> int: ...
+
+    @property
+    def pixel_floats(self) -> int:
+        """Scratch for each pixel."""
+
+    @property
+    def task_floats(self) -> int:
+        """Scratch besides."""
+
+    def locate(
+        self, k: Builder, reader: Reader, scratch: Ptr, block: Block
+    ) -> Callable[[Int, Int], list[Ptr]]:
+        """Prepare the block. The result gives the runs of (tile, tap)."""
+
+    def next_block(self, reader: Reader, block: Block) -> Ptr | None:
+        """Where the next block's rows start, if they lie in one piece."""
+
+
+@attrs.frozen
+class Consecutive:
+    """Row i is source pixel i, so no table is needed."""
+
+    run: int
+    groups: int  # that lie side by side in a pixel
+    taps: int = 1
+    pixel_floats: int = 0
+    task_floats: int = 0
+
+    def locate(
+        self, k: Builder, reader: Reader, scratch: Ptr, block: Block
+    ) -> Callable[[Int, Int], list[Ptr]]:
+        stride, rows = self.groups * self.run, block.rows
+        corner = reader.array + (block.first * stride + block.group * self.run)
+
+        def rows_of(tile: Int, tap: Int) -> list[Ptr]:
+            last = block.count - 1
+            return [corner + (tile * rows + m).at_most(last) * stride for m in range(rows)]
+
+        return rows_of
+
+    def next_block(self, reader: Reader, block: Block) -> Ptr | None:
+        return reader.array + (block.first + block.count) * self.run if self.groups == 1 else None

@@ -1,0 +1,45 @@
+"""Moving values between the lanes of several vectors."""
+
+from collections.abc import Sequence
+
+from primdispatch.backends.cpu.jit.vectors import Vec
+
+
+def transpose(vectors: Sequence[Vec]) -> list[Vec]:
+    """A square of as many vectors as lanes: swap ever smaller off-diagonal blocks."""
+    rows, lanes = list(vectors), len(vectors)
+    block = lanes // 2
+    while block:
+        low = [lanes + i - block if i & block else i for i in range(lanes)]
+        high = [lanes + i if i & block else i + block for i in range(lanes)]
+        for i in (i for i in range(lanes) if not i & block):
+            a, b = rows[i], rows[i + block]
+            rows[i], rows[i + block] = a.shuffle(low, b), a.shuffle(high, b)
+        block //= 2
+    return rows
+
+
+def pick(vectors: Sequence[Vec], elements: Sequence[int]) -> Vec:
+    """The vector of these elements, counted through all of `vectors`."""
+    lanes = len(elements)
+    first, *others = sorted({element // lanes for element in elements})
+    result = vectors[first]
+    where = [element % lanes for element in elements]  # of each lane's value in `result`
+    for source in others:
+        picks = [
+            lanes + element % lanes if element // lanes == source else where[lane]
+            for lane, element in enumerate(elements)
+        ]
+        result, where = result.shuffle(picks, vectors[source]), list(range(lanes))
+    return result if where == list(range(lanes)) else result.shuffle(where)
+
+
+def deinterleave(vectors: Sequence[Vec], field: int, lanes: int) -> Vec:
+    """One field of the records in `vectors`. A record has as many fields as there are vectors."""
+    return pick(vectors, [lane * len(vectors) + field for lane in range(lanes)])
+
+
+def interleave(fields: Sequence[Vec], lanes: int) -> list[Vec]:
+    count = len(fields)
+    places = [n % count * lanes + n // count for n in range(count * lanes)]
+    return [pick(fields, places[start : start + lanes]) for start in range(0, len(places), lanes)]

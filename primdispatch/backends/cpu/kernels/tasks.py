@@ -1,0 +1,31 @@
+"""Cutting work into tasks, and finding a task's place in it."""
+
+from collections.abc import Callable, Sequence
+
+from primdispatch.backends.cpu.jit.builder import Builder, Var
+from primdispatch.backends.cpu.jit.values import Int
+
+
+def unravel(index: Int, sizes: Sequence[Int]) -> list[Int]:
+    """The position along each size, innermost first, and then what is left."""
+    position = []
+    for size in sizes:
+        index, at = divmod(index, size)
+        position.append(at)
+    return [*position, index]
+
+
+def positions_from(
+    k: Builder, first: Int, sizes: Sequence[Int]
+) -> tuple[list[Var[Int]], Callable[[], None]]:
+    """`unravel`, with a function that counts on by one: dividing again would cost 40 cycles."""
+    position = [Var(at) for at in unravel(first, sizes)]
+
+    def advance(axis: int = 0) -> None:
+        position[axis].set(position[axis].get() + 1)
+        if axis < len(sizes):
+            with k.when(position[axis].get().equals(sizes[axis]), rare=True):
+                position[axis].set(k.integer(0))
+                advance(axis + 1)
+
+    return position, advance

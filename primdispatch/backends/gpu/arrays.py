@@ -1,0 +1,98 @@
+"""Arrays in device memory, and their way from and to the host."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import numpy as np
+
+from primdispatch.backends.gpu.c_writer import ALIGNMENT, TYPES
+from primdispatch.backends.gpu.device import Buffer, Queue
+from primdispatch.core import strides as geometry
+from primdispatch.core.view import Dtype, Form
+from primdispatch.desc.dtypes import Array, type_name
+
+
+class DeviceArray:
+    """Its first element is at `buffer`. Work on it goes to `queue`; with none, to any."""
+
+    __slots__ = ("__weakref__", "buffer", "dtype", "queue", "shape", "strides")
+
+    def __init__(self, queue: Any, buffer: Buffer, form: Form) -> None:
+        self.queue, self.buffer = queue, buffer
+        self.shape, self.dtype, self.strides = form
+
+    @classmethod
+    def empty(cls, queue: Queue, form: Form) -> DeviceArray:
+        """The form's strides may not be negative."""
+        _, end = geometry.bounds(form.shape, form.strides, form.dtype.itemsize)
+        return cls(queue, queue.allocate(max(end, 1)), form)
+
+    @property
+    def device(self) -> str:
+        return str(self.queue.device.name)
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def offset(self) -> int:
+        """The bytes by which it misses the alignment that kernels like."""
+        return self.buffer.address % ALIGNMENT
+
+    def to_host(self) -> Array:
+        """The values, once they are there. All the memory that they are spread over is copied."""
+        if not self.size:
+            return np.empty(self.shape, self.dtype)
+        low, high = self._bounds()
+        stored = np.empty(high - low, np.uint8)
+        self.queue.download(self.buffer.at(low), stored)
+        return np.ndarray(self.shape, self.dtype, stored, -low, self.strides)
+
+    def _bounds(self) -> tuple[int, int]:
+        return geometry.bounds(self.shape, self.strides, self.dtype.itemsize)
+
+    def _overlaps(self, other: DeviceArray) -> bool:
+        """By their bounds. OpenCL has no addresses, and only buffers of our own."""
+        if not self.buffer.address:
+            return self.buffer.owner is other.buffer.owner
+        (low, high), others = self._bounds(), other._bounds()
+        apart = other.buffer.address - self.buffer.address
+        return low < others[1] + apart and others[0] + apart < high
+
+    def __array_function__(self, function: Any, types: Any, arguments: Any, keywords: Any) -> Any:
+        if function is np.may_share_memory:
+            return set(types) == {DeviceArray} and arguments[0]._overlaps(arguments[1])
+        return NotImplemented
+
+    def __array__(self, *_: Any, **__: Any) -> Array:
+        raise TypeError("device memory cannot be read in place")
+
+
+def compact(array: Array) -> tuple[Array, Form]:
+    """Contiguous memory with a host array's values, and the form that they have in it."""
+    once = array[(*(slice(None) if step else slice(1) for step in array.strides), ...)]
+    order = geometry.stored_order(array.strides)
+    steps = geometry.dense(once.shape, array.itemsize, order)
+    strides = tuple(step if given else 0 for step, given in zip(steps, array.strides, strict=True))
+    return np.ravel(once.transpose(order)), Form(array.shape, array.dtype, strides)
+
+
+def stored_type(dtype: Dtype) -> str:
+    """The name under which kernels know this type."""
+    return "u8" if dtype.kind == "b" else str(type_name(dtype))
+
+
+def is_readable(dtype: Dtype) -> bool:
+    """Whether GPU kernels read this type."""
+    return stored_type(dtype) in TYPES
+
+
+def on_host(array: Any) -> Any:
+    return array.to_host() if isinstance(array, DeviceArray) else array

@@ -1,0 +1,182 @@
+"""The statements that only OpenCL C and CUDA C have: buffers, vector access, tables."""
+
+import textwrap
+from collections.abc import Callable, Iterator, Sequence
+
+import attrs
+
+from primdispatch.backends.gpu.dialects import C_DIALECTS, CUDA_WAIT, SIGNATURES
+from primdispatch.backends.gpu.indices import Flag, Index
+from primdispatch.backends.gpu.source import KernelSource, Parameter
+from primdispatch.backends.gpu.writer import Writer
+
+ALIGNMENT = 16  # bytes: of every buffer that a kernel gets, and of the widest access
+
+
+@attrs.frozen
+class Stored:
+    """A row of the type table. Values are `float` or `int` while they are in registers."""
+
+    name: str  # in C
+    size: int
+    unpack: tuple[str, ...]  # each value of a 32-bit word
+    pack: str  # a word from its values
+    limits: tuple[int, int] | None = None  # of an integer type
+
+    @property
+    def value(self) -> str:
+        return "int" if self.limits else "float"
+
+
+_BYTES = "({0} & 255) | ({1} & 255) << 8 | ({2} & 255) << 16 | (uint){3} << 24"
+_SHORTS = "({0} & 65535) | (uint){1} << 16"
+_SIGNED_BYTES = ("(int)({0} << 24) >> 24", "(int)({0} << 16) >> 24", "(int)({0} << 8) >> 24")
+_UNSIGNED_BYTES = ("(int)({0} & 255)", "(int)({0} >> 8 & 255)", "(int)({0} >> 16 & 255)")
+TYPES = {
+    "f32": Stored("float", 4, ("from_bits({0})",), "to_bits({0})"),
+    "f16": Stored("ushort", 2, ("low_f16({0})", "high_f16({0})"), "pair_f16({0}, {1})"),
+    "bf16": Stored(
+        "ushort", 2, ("from_bits({0} << 16)", "from_bits({0} & 0xffff0000u)"), "pair_bf16({0}, {1})"
+    ),
+    "s32": Stored("int", 4, ("(int){0}",), "{0}", (-(2**31), 2**31 - 1)),
+    "s16": Stored(
+        "short", 2, ("(int)({0} << 16) >> 16", "(int){0} >> 16"), _SHORTS, (-(2**15), 2**15 - 1)
+    ),
+    "u16": Stored("ushort", 2, ("(int)({0} & 65535)", "(int)({0} >> 16)"), _SHORTS, (0, 2**16 - 1)),
+    "s8": Stored("char", 1, (*_SIGNED_BYTES, "(int){0} >> 24"), _BYTES, (-128, 127)),
+    "u8": Stored("uchar", 1, (*_UNSIGNED_BYTES, "(int)({0} >> 24)"), _BYTES, (0, 255)),
+}
+_ACCESS = {1: "uchar", 2: "ushort", 4: "uint", 8: "uint2", 16: "uint4"}  # by bytes
+
+
+@attrs.frozen
+class Buffer:
+    name: str
+    stored: Stored
+    alignment: int = ALIGNMENT
+
+
+class CWriter(Writer):
+    """One kernel. `group` and `lane` number its work groups, and the work items in each."""
+
+    def __init__(
+        self, engine: str, name: str, groups: int, lanes: int, starts_early: bool = False
+    ) -> None:
+        self.c = C_DIALECTS[engine]
+        super().__init__(self.c)
+        self._name, self._groups, self._lanes = name, groups, lanes
+        self._parameters: dict[Parameter, str] = {}
+        self._globals: list[str] = []
+        self._prologue: list[str] = []
+        self._starts_early = starts_early
+        if starts_early:
+            self.line(CUDA_WAIT)
+        self.group = self.counter("group", self.c.group, groups)
+        self.lane = self.counter("lane", self.c.lane, lanes)
+
+    def buffer(self, name: str, dtype: str, *, written: bool = False) -> Buffer:
+        """Adds a parameter. No buffer may overlap one that is written."""
+        stored = TYPES[dtype].name
+        pointer = self.c.pointer.format(stored if written else f"const {stored}")
+        # The compiler may move a load through a restricted pointer to before the wait.
+        pointer += "" if self._starts_early else f" {self.c.restrict}"
+        self._parameters[Parameter(name, dtype)] = f"{pointer} {name}"
+        if self.c.takes_offsets:
+            self._parameters[Parameter(name, dtype)] += f", {self.c.long} {name}_offset"
+            self._prologue.append(f"    {name} += {name}_offset / {TYPES[dtype].size};")
+        return Buffer(self.name(name), TYPES[dtype])
+
+    def table(self, hint: str, values: Sequence[int]) -> Callable[[Index], Index]:
+        """A function that looks `values` up in constant memory."""
+        low, high = min(values), max(values)
+        if low == high:
+            return lambda _: self.constant(low)
+        name, wide = self.name(hint), self.constant(max(high, -low)).wide
+        kind, listed = self.c.long if wide else "int", ", ".join(map(str, values))
+        self._globals.append(f"{self.c.table} {kind} {name}[{len(values)}] = {{{listed}}};")
+        return lambda at: Index(self.c, f"{name}[{at}]", low, high, wide=wide)
+
+    def function(self, signature: str, body: Sequence[str]) -> None:
+        self._globals.append("\n".join([f"{self.c.helper} {signature} {{", *body, "}"]))
+
+    def load(self, buffer: Buffer, at: Index, flags: Sequence[Flag], step: int = 1) -> list[str]:
+        """A value for each flag, `step` apart. Where the flag fails it is zero, and is not read."""
+        stored, values = buffer.stored, []
+        for first, count in self._runs(buffer, at, flags, step):
+            words = self.load_words(buffer, at + first * step, count, flags[first])
+            unpacked = [form.format(word) for word in words for form in stored.unpack][:count]
+            values += [self.declare(f"const {stored.value}", buffer.name, v) for v in unpacked]
+        return values
+
+    def load_words(
+        self, buffer: Buffer, at: Index, count: int, flag: Flag, otherwise: str = "0u"
+    ) -> list[str]:
+        """The bits of `count` values, which must be aligned to their whole size."""
+        nbytes = count * buffer.stored.size
+        kind, words = _ACCESS[nbytes], max(1, nbytes // 4)
+        text = self._cell(buffer, at, f"const {kind}")
+        if not flag.always:
+            text = f"{flag.text(self.c)} ? {text} : {self._vector([otherwise] * words)}"
+        name = self.declare(f"const {kind if words > 1 else 'uint'}", "bits", text)
+        return [f"{name}.{part}" for part in "xyzw"[:words]] if words > 1 else [name]
+
+    def store(
+        self, buffer: Buffer, at: Index, values: Sequence[str], flags: Sequence[Flag], step: int = 1
+    ) -> None:
+        stored, per_word = buffer.stored, len(buffer.stored.unpack)
+        for first, count in self._runs(buffer, at, flags, step):
+            run = [*values[first : first + count], *"000"]
+            words = [stored.pack.format(*run[i : i + per_word]) for i in range(0, count, per_word)]
+            cell = self._cell(buffer, at + first * step, _ACCESS[count * stored.size])
+            with self.when(flags[first]):
+                self.line(f"{cell} = {self._vector(words)};")
+
+    def converted(self, value: str, kind: str, to: Stored) -> str:
+        """A `float` or an `int` as `store` wants it. Integers saturate."""
+        if to.limits is None:
+            return value if kind == "float" else f"(float){value}"
+        value = f"nearest_int({value})" if kind == "float" else value
+        if to.size < 4:
+            value = f"min(max({value}, {to.limits[0]}), {to.limits[1]})"
+        return value if value.isidentifier() else self.declare("const int", "result", value)
+
+    def finish(self) -> KernelSource:
+        parameters = ",\n    ".join(self._parameters.values())
+        head = f"{self.c.kernel.format(self._lanes)}\n{self._name}(\n    {parameters}\n) {{"
+        own = "\n\n".join([*self._globals, "\n".join([head, *self._prologue, *self.lines, "}\n"])])
+        helpers = [
+            f"{self.c.helper} {SIGNATURES[name]} {{\n{textwrap.indent(body, '    ')}\n}}"
+            for name, body in self.c.helpers.items()
+            if f"{name}(" in own
+        ]
+        return KernelSource(
+            name=self._name,
+            dialect=self.c,
+            text="\n\n".join([self.c.prelude, *helpers, own]),
+            parameters=tuple(self._parameters),
+            groups=self._groups,
+            lanes=self._lanes,
+            starts_early=self._starts_early,
+        )
+
+    def _cell(self, buffer: Buffer, at: Index, kind: str) -> str:
+        return f"*({self.c.pointer.format(kind)})&{buffer.name}[{at}]"
+
+    def _vector(self, words: Sequence[str]) -> str:
+        if len(words) == 1:
+            return words[0]
+        return self.c.vector.format(f"uint{len(words)}", ", ".join(words))
+
+    def _runs(
+        self, buffer: Buffer, at: Index, flags: Sequence[Flag], step: int
+    ) -> Iterator[tuple[int, int]]:
+        """(first, count) of each access: the widest that is aligned and has one flag."""
+        first = 0
+        while first < len(flags):
+            count = max(1, buffer.alignment // buffer.stored.size) if step == 1 else 1
+            while (at + first).multiple % count or (
+                list(flags[first : first + count]) != [flags[first]] * count
+            ):
+                count //= 2
+            yield first, count
+            first += count

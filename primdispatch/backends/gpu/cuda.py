@@ -1,0 +1,197 @@
+"""The CUDA runtime: CuPy gives memory, streams and NVRTC, and the driver launches."""
+
+import ctypes
+import importlib.util
+import sys
+import weakref
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import cupy
+
+from primdispatch.backends.gpu.cuda_driver import (
+    Context,
+    Function,
+    Handle,
+    call,
+    is_capturing,
+    order_streams,
+)
+from primdispatch.backends.gpu.device import (
+    Buffer,
+    Queue,
+    Unavailable,
+    no_such_device,
+    out_of_memory,
+)
+from primdispatch.backends.gpu.dialects import NVRTC_OPTIONS, TRITON
+from primdispatch.backends.gpu.source import KernelSource
+from primdispatch.backends.numpy.buffers import address
+from primdispatch.desc.dtypes import Array
+from primdispatch.errors import InvalidArguments
+from primdispatch.host.gpu import Gpu
+from primdispatch.host.store import KERNELS
+
+_FORMAT = 1  # of the cubins in the store
+_SMALL_BYTES = 64 << 10
+
+
+def _name(number: int) -> str:
+    return str(cupy.cuda.runtime.getDeviceProperties(number)["name"].decode())
+
+
+class CudaDevice:
+    def __init__(self, number: int) -> None:
+        self.number, self.context = number, Context(number)
+        self.name = f"cuda:{number}"
+        self.captured: set[Function] = set()  # a graph may launch these at any later time
+        facts = cupy.cuda.runtime.getDeviceProperties(number)
+        self.gpu = Gpu(
+            engine="cuda",
+            name=_name(number),
+            units=facts["multiProcessorCount"],
+            max_lanes=facts["maxThreadsPerBlock"],
+            shared_bytes=facts["sharedMemPerBlockOptin"],
+            capability=10 * facts["major"] + facts["minor"],
+            has_triton=importlib.util.find_spec("triton") is not None,
+        )
+
+    def load(self, source: KernelSource) -> Function:
+        if source.dialect is TRITON:
+            from primdispatch.backends.gpu.triton_compiler import compile_triton
+
+            function = Function(self.context, source, *compile_triton(source, self.gpu.capability))
+        else:
+            function = Function(self.context, source, self._compile(source.text), None)
+        weakref.finalize(function, self._unload, function.module).atexit = False
+        return function
+
+    def keep(self, array: Array) -> Buffer:
+        # Not from a pool, which would hand it out again while another stream still reads it.
+        memory = self.from_cupy(cupy.cuda.Memory, array.nbytes)
+        with self.context:
+            call("cuMemcpyHtoD_v2", Handle(memory.ptr), *_host(array))
+            call("cuStreamSynchronize", None)
+        return Buffer(memory, memory.ptr)
+
+    def queue(self, like: Any = None) -> "_Queue":
+        torch = sys.modules.get("torch")
+        if torch is not None and isinstance(like, torch.Tensor):
+            return _TorchQueue(self, torch.cuda.current_stream(self.number).cuda_stream)
+        kind = _Queue if like is None or isinstance(like, cupy.ndarray) else _ForeignQueue
+        return kind(self, cupy.cuda.get_current_stream(self.number).ptr)
+
+    def from_cupy(self, allocate: Callable[[int], Any], nbytes: int) -> Any:
+        try:
+            with cupy.cuda.Device(self.number):
+                return allocate(nbytes)
+        except (MemoryError, cupy.cuda.runtime.CUDARuntimeError) as error:
+            if isinstance(error, MemoryError) or "MemoryAllocation" in str(error):
+                raise out_of_memory(self.gpu, nbytes, error) from None
+            raise
+
+    def _compile(self, text: str) -> bytes:
+        nvrtc, options = cupy.cuda.nvrtc, [*NVRTC_OPTIONS, f"-arch=sm_{self.gpu.capability}"]
+        key = repr(("cubin", _FORMAT, nvrtc.getVersion(), options, text))
+        if (cubin := KERNELS.get(key)) is None:
+            # Not through RawKernel, which flushes subnormals.
+            unit = nvrtc.createProgram(text, "kernel.cu", (), ())
+            try:
+                nvrtc.compileProgram(unit, options)
+                cubin = bytes(nvrtc.getCUBIN(unit))
+            except nvrtc.NVRTCError as error:
+                raise RuntimeError(f"{error}: {nvrtc.getProgramLog(unit)}") from None
+            finally:
+                nvrtc.destroyProgram(unit)
+            KERNELS.put(key, cubin)
+        return cubin
+
+    def _unload(self, module: Handle) -> None:
+        with self.context:
+            call("cuCtxSynchronize")
+            call("cuModuleUnload", module)
+
+
+def _host(array: Array) -> tuple[Handle, ctypes.c_size_t]:
+    return Handle(address(array)), ctypes.c_size_t(array.nbytes)
+
+
+class _Queue:
+    """CuPy's current stream, and its pool, which frees memory in that stream's order."""
+
+    def __init__(self, device: CudaDevice, stream: int) -> None:
+        self.device, self.stream = device, stream
+
+    def allocate(self, nbytes: int) -> Buffer:
+        memory = self.device.from_cupy(cupy.cuda.alloc, nbytes)
+        return Buffer(memory, memory.ptr)
+
+    def upload(self, buffer: Buffer, array: Array) -> None:
+        self._refuse_capture()
+        is_small = array.nbytes <= _SMALL_BYTES
+        # The driver reads pageable memory before it returns, but the caller's may be pinned.
+        array = array.copy() if is_small else array
+        self._call("cuMemcpyHtoDAsync_v2", Handle(buffer.address), *_host(array))
+        if not is_small:
+            self.finish()
+
+    def download(self, buffer: Buffer, array: Array) -> None:
+        self._refuse_capture()
+        target, nbytes = _host(array)
+        self._call("cuMemcpyDtoHAsync_v2", target, Handle(buffer.address), nbytes)
+        self.finish()
+
+    def clear(self, buffer: Buffer, nbytes: int) -> None:
+        self._call("cuMemsetD8Async", Handle(buffer.address), 0, ctypes.c_size_t(nbytes))
+
+    def launch(self, kernel: Function, buffers: Sequence[Buffer]) -> None:
+        if self.stream and kernel not in self.device.captured and is_capturing(self.stream):
+            self.device.captured.add(kernel)
+        kernel.launch(self.stream, tuple([buffer.address for buffer in buffers]))
+
+    def wait_for(self, other: Queue) -> None:
+        with self.device.context:
+            order_streams(other.stream, self.stream)
+
+    def finish(self) -> None:
+        self._call("cuStreamSynchronize")
+
+    def _call(self, name: str, *arguments: Any) -> None:
+        with self.device.context:
+            call(name, *arguments, Handle(self.stream))
+
+    def _refuse_capture(self) -> None:
+        if self.stream and is_capturing(self.stream):
+            raise InvalidArguments(
+                "this call copies between host and device, which a CUDA graph cannot capture; "
+                "capture a plan's call on device arrays, with its planned scales"
+            )
+
+
+class _TorchQueue(_Queue):
+    def allocate(self, nbytes: int) -> Buffer:
+        torch = sys.modules["torch"]
+        try:
+            tensor = torch.empty(nbytes, dtype=torch.uint8, device=self.device.name)
+        except torch.cuda.OutOfMemoryError:
+            raise out_of_memory(self.device.gpu, nbytes, "in PyTorch's allocator") from None
+        return Buffer(tensor, tensor.data_ptr())
+
+
+class _ForeignQueue(_Queue):
+    """For a library whose stream we cannot know. It may reuse its memory once a call returns."""
+
+    def launch(self, kernel: Function, buffers: Sequence[Buffer]) -> None:
+        super().launch(kernel, buffers)
+        self.finish()
+
+
+def open_device(number: int) -> CudaDevice:
+    try:
+        count = cupy.cuda.runtime.getDeviceCount()
+    except cupy.cuda.runtime.CUDARuntimeError as error:
+        message = f"no CUDA device can be used here: {error}"
+        raise Unavailable("device", message, "check the NVIDIA driver with nvidia-smi") from None
+    if number >= count:
+        raise no_such_device("cuda", number, [_name(index) for index in range(count)])
+    return CudaDevice(number)

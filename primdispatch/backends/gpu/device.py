@@ -1,0 +1,110 @@
+"""What a runtime offers, and the devices that this process has opened."""
+
+import functools
+import importlib
+import os
+from collections.abc import Sequence
+from typing import Any, NamedTuple, Protocol
+
+from primdispatch.backends.gpu.source import KernelSource
+from primdispatch.desc.dtypes import Array
+from primdispatch.host.gpu import Gpu
+from primdispatch.host.lru import fork_safe_lock
+
+_PACKAGES = {"opencl": "pyopencl", "cuda": "cupy"}
+_lock = fork_safe_lock()
+
+
+class Buffer(NamedTuple):
+    """Device memory, which lives as long as its owner."""
+
+    owner: Any
+    address: int = 0  # in OpenCL, counted from the owner's start
+
+    def at(self, offset: int) -> "Buffer":
+        return Buffer(self.owner, self.address + offset) if offset else self
+
+
+class Queue(Protocol):
+    """Work runs in the order in which it is given. It raises `MemoryError` when memory runs out."""
+
+    stream: int
+
+    @property
+    def device(self) -> "Device": ...
+
+    def allocate(self, nbytes: int) -> Buffer:
+        """For this queue alone. It may be dropped while the work that uses it is still waiting."""
+
+    def upload(self, buffer: Buffer, array: Array) -> None:
+        """From a contiguous array, which may change as soon as this returns."""
+
+    def download(self, buffer: Buffer, array: Array) -> None:
+        """Waits for the result."""
+
+    def clear(self, buffer: Buffer, nbytes: int) -> None: ...
+
+    def launch(self, kernel: Any, buffers: Sequence[Buffer]) -> None: ...
+
+    def wait_for(self, other: "Queue") -> None:
+        """Later work waits for what `other` has been given so far."""
+
+    def finish(self) -> None:
+        """Waits for all the work."""
+
+
+class Device(Protocol):
+    name: str  # as an engine, such as "cuda:0"
+    gpu: Gpu
+
+    def load(self, source: KernelSource) -> Any:
+        """Compiles a kernel for `Queue.launch`."""
+
+    def keep(self, array: Array) -> Buffer:
+        """A copy of a contiguous array that every queue may read."""
+
+    def queue(self, like: Any = None) -> Queue:
+        """The one on which the library that owns the array `like` is working."""
+
+
+class Unavailable(RuntimeError):
+    """An engine cannot be used here."""
+
+    def __init__(self, code: str, message: str, fix: str | None = None) -> None:
+        super().__init__(message)
+        self.code, self.fix = code, fix
+
+
+def open_device(engine: str) -> Device:
+    """`engine` is "opencl" or "cuda", and may end with a device's number, as in "cuda:1"."""
+    name, _, number = engine.partition(":")
+    with _lock:
+        device, process = _opened(name, int(number or 0))
+    if process != os.getpid():
+        message = f"{name} was in use before this process was forked, which its driver forbids"
+        raise Unavailable("device", message, "start processes with multiprocessing's spawn")
+    return device
+
+
+@functools.cache
+def _opened(name: str, number: int) -> tuple[Device, int]:
+    try:
+        importlib.import_module(_PACKAGES[name])
+    except ImportError as error:
+        message = f"the {name} engine needs {_PACKAGES[name]}: {str(error).strip()}"
+        raise Unavailable(
+            "extra", message, f"install primdispatch with its [{name}] extra"
+        ) from None
+    return importlib.import_module(f"primdispatch.backends.gpu.{name}").open_device(
+        number
+    ), os.getpid()
+
+
+def no_such_device(engine: str, number: int, names: Sequence[str]) -> Unavailable:
+    found = ", ".join(f"{engine}:{index} ({name})" for index, name in enumerate(names))
+    return Unavailable("device", f"there is no device {engine}:{number}; found {found or 'none'}")
+
+
+def out_of_memory(gpu: Gpu, nbytes: int | None, cause: object) -> MemoryError:
+    wanted = "this problem" if nbytes is None else f"{nbytes:,} more bytes"
+    return MemoryError(f"{gpu.name} has too little free memory for {wanted} ({cause})")

@@ -1,0 +1,159 @@
+"""The GPU engines. A program's steps go to the queue that the caller's arrays are on."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any
+
+import attrs
+import numpy as np
+
+from primdispatch.backends.gpu.arrays import DeviceArray, compact
+from primdispatch.backends.gpu.c_writer import ALIGNMENT
+from primdispatch.backends.gpu.device import Buffer, Device, Queue, open_device
+from primdispatch.backends.gpu.rearrange import Blocks, Rearrange, digits_of
+from primdispatch.backends.gpu.split import Split
+from primdispatch.core.problem import Role
+from primdispatch.core.program import Launch, Program, Run, Step
+from primdispatch.core.strides import stored_order
+from primdispatch.core.types import converted
+from primdispatch.core.view import Form, View
+from primdispatch.desc.dtypes import NUMPY_DTYPES
+from primdispatch.desc.memory import Packing
+from primdispatch.host.lru import ByteLru
+from primdispatch.ops.weights import Prepared
+
+_COPY_LANES = 256
+_KERNEL_BYTES = 64 << 10
+_kernels: ByteLru[tuple[Any, tuple[str, ...]]] = ByteLru(32 << 20)
+
+# Gives one step to a queue, with the buffer of each of the program's slots.
+_Command = Callable[[Queue, Sequence[Buffer]], None]
+
+
+@attrs.frozen
+class GpuEngine:
+    name: str  # such as "cuda" or "opencl:1"
+
+    alignment = ALIGNMENT
+
+    @property
+    def device(self) -> Device:
+        """The open device. It is asked for each time, since a forked child may not use it."""
+        return open_device(self.name)
+
+    def copy(self, target: View, source: View) -> list[Step]:
+        kernel = Rearrange.of(source, digits_of(target), target, self.device.gpu.lanes(_COPY_LANES))
+        return [Launch(kernel, {"src": source, "dst": target})]
+
+    def pack(self, packing: Packing, weights: View, packed: View) -> list[Step]:
+        assert isinstance(packing, Prepared)
+        if packing.zero_points:
+            return [(_pack_on_host, packing, weights, packed)]
+        inner, weights = packing.inner, packing.in_order(weights)
+        assert isinstance(inner, Blocks | Split)
+        copy = Rearrange.of(weights, inner.digits, packed, self.device.gpu.lanes(_COPY_LANES))
+        views = {"src": weights, "dst": packed, "floats": packed}
+        steps: list[Step] = [(_clear, packed)] if packed.size > weights.size else []
+        return steps + [Launch(kernel, views) for kernel in inner.kernels(copy)]
+
+    def load(self, program: Program) -> Run:
+        commands = [self._command(step) for step in program.steps]
+        split, nbytes = program.scratch_bytes, program.scratch_bytes + program.arena_bytes
+
+        def run(*arrays: DeviceArray) -> None:
+            queue = self._queue_of(arrays)
+            others = [a.queue for a in arrays if a.queue and a.queue.stream != queue.stream]
+            for other in others:
+                queue.wait_for(other)
+            memory = queue.allocate(nbytes) if nbytes else Buffer(None)
+            slots = [memory, memory.at(split), *[a.buffer.at(-a.offset) for a in arrays]]
+            for command in commands:
+                command(queue, slots)
+            for other in others:
+                other.wait_for(queue)
+
+        return run
+
+    def _command(self, step: Step) -> _Command:
+        if isinstance(step, tuple):
+            return _host_command(*step)
+        assert isinstance(step, Launch)
+        device = self.device
+        found = _kernels.get((device.name, step.kernel))
+        if found is None:
+            source = step.kernel.source(device.gpu.engine)
+            found = device.load(source), tuple(parameter.name for parameter in source.parameters)
+            _kernels.put((device.name, step.kernel), found, _KERNEL_BYTES)
+        kernel, views = found[0], [step.views[name] for name in found[1]]
+        return lambda queue, slots: queue.launch(kernel, [_place(view, slots) for view in views])
+
+    def keep(self, array: Any) -> DeviceArray:
+        if type(array) is DeviceArray:
+            return array
+        memory, form = compact(array)
+        return DeviceArray(None, self.device.keep(memory) if memory.size else Buffer(None), form)
+
+    def addressable(self, arrays: dict[str, Any], roles: Mapping[str, Role]) -> dict[str, Any]:
+        """Host arrays are copied over in their role's type, unless their values are not read."""
+        if all(type(array) is DeviceArray for array in arrays.values()):
+            return arrays
+        queue, copies = self._queue_of(arrays.values()), dict(arrays)
+        for name, array in arrays.items():
+            if type(array) is DeviceArray:
+                continue
+            role = roles.get(name)
+            if role and not role.is_read:
+                order = stored_order(array.strides)
+                copies[name] = DeviceArray.empty(queue, Form.dense(array.shape, array.dtype, order))
+                continue
+            memory, form = compact(converted(array, NUMPY_DTYPES[role.dtype]) if role else array)
+            copies[name] = DeviceArray.empty(queue, form)
+            if memory.size:
+                queue.upload(copies[name].buffer, memory)
+        return copies
+
+    def deliver(self, copies: Mapping[str, Any], results: Mapping[str, Any]) -> None:
+        for name, result in results.items():
+            copy = copies[name]
+            if copy is result or not result.size:
+                continue
+            if copy.strides == result.strides:
+                copy.queue.download(copy.buffer, result.ravel("K"))
+            else:
+                result[...] = copy.to_host()
+
+    def finish(self) -> None:
+        self.device.queue().finish()
+
+    def _queue_of(self, arrays: Iterable[Any]) -> Queue:
+        for array in arrays:
+            if type(array) is DeviceArray and array.queue:
+                return array.queue  # type: ignore[no-any-return]
+        return self.device.queue()
+
+
+def _place(view: View, slots: Sequence[Buffer]) -> Buffer:
+    start: Buffer = slots[view.buffer] if type(view.buffer) is int else view.buffer.buffer
+    return start.at(view.offset)
+
+
+def _host_command(function: Callable[..., None], *arguments: Any) -> _Command:
+    def command(queue: Queue, slots: Sequence[Buffer]) -> None:
+        def resolved(each: Any) -> Any:
+            is_view = isinstance(each, View)
+            return DeviceArray(queue, _place(each, slots), Form.of(each)) if is_view else each
+
+        function(*map(resolved, arguments))
+
+    return command
+
+
+def _clear(array: DeviceArray) -> None:
+    array.queue.clear(array.buffer, array.size * array.dtype.itemsize)
+
+
+def _pack_on_host(packing: Packing, weights: DeviceArray, packed: DeviceArray) -> None:
+    values = np.empty(packed.shape, packed.dtype)
+    packing.pack(weights.to_host(), values, 1)
+    packed.queue.upload(packed.buffer, values)

@@ -1,0 +1,192 @@
+"""A problem as GPU kernels see it. Convolution, deconvolution and matmul differ only in data."""
+
+import functools
+import math
+from typing import Any, NamedTuple, Self
+
+import attrs
+
+from primdispatch.backends.gpu.indices import ALWAYS, Flag, Index
+from primdispatch.backends.gpu.writer import Writer
+from primdispatch.core.counting import ceil_div, round_up
+from primdispatch.core.epilogue import Epilogue
+from primdispatch.core.problem import Layout
+from primdispatch.core.strides import dense
+from primdispatch.ops.convolution.problem import Convolution
+from primdispatch.ops.product import Product
+
+
+class Taps(NamedTuple):
+    """The taps that reach the outputs of one phase."""
+
+    number: Index
+    first: Index
+    step: int
+    first_cell: Index  # of the source, for the output at position 0
+    cell_step: int
+
+
+@attrs.frozen
+class Axis:
+    """One spatial axis. The output `position * phases + phase` reads `cell(position, tap)`.
+
+    A deconvolution has a phase for each step of its stride. Each is a convolution with some of
+    the taps, so no zeros are inserted.
+    """
+
+    size: int
+    outputs: int
+    taps: int = 1
+    stride: int = 1
+    dilation: int = 1
+    pad: int = 0
+    mode: str = "zeros"
+    transposed: bool = False
+
+    @property
+    def is_plain(self) -> bool:
+        """Whether each output reads the cell in its own place, and no other."""
+        return (self.taps, self.stride, self.pad, self.size) == (1, 1, 0, self.outputs)
+
+    @property
+    def phases(self) -> int:
+        return min(self.stride, self.outputs) if self.transposed else 1
+
+    @property
+    def positions(self) -> int:
+        return ceil_div(self.outputs, self.phases)
+
+    @property
+    def advance(self) -> int:
+        """Source cells from one position to the next."""
+        return 1 if self.transposed else self.stride
+
+    @property
+    def most_taps(self) -> int:
+        """The most that reach one output."""
+        period = self.stride // math.gcd(self.stride, self.dilation) if self.transposed else 1
+        return ceil_div(self.taps, period)
+
+    def taps_of(self, k: Writer, phase: Index) -> Taps:
+        if not self.transposed:
+            return Taps(
+                k.constant(self.taps), k.constant(0), 1, k.constant(-self.pad), self.dilation
+            )
+        # Tap t reaches the outputs o where t * dilation = o + pad, modulo the stride.
+        common = math.gcd(self.stride, self.dilation)
+        period, reach = self.stride // common, self.dilation // common
+        shifted = phase + self.pad % self.stride
+        residue = k.let("residue", shifted % self.stride)
+        first = k.let("first_tap", residue // common * pow(reach, -1, period) % period)
+        number = ((self.taps + period - 1 - first) // period).or_zero(residue % common < 1)
+        cell = (
+            shifted // self.stride + self.pad // self.stride - first * self.dilation // self.stride
+        )
+        return Taps(k.let("taps", number), first, period, k.let("first_cell", cell), -reach)
+
+    def padded(self, k: Writer, cell: Index) -> tuple[Index, Flag]:
+        """The cell to read in place of one that may be padding, and whether to read at all."""
+        cell = k.let("cell", cell)
+        inside = cell.inside(self.size)
+        if self.mode == "zeros" or inside.always:
+            return cell, k.flag("inside", inside)
+        if self.mode == "replicate" or self.size == 1:
+            return k.let("cell", cell.at_least(0).at_most(self.size - 1)), ALWAYS
+        skipped = int(self.mode == "reflect")
+        period = self.size if self.mode == "circular" else 2 * (self.size - skipped)
+        cell = k.let("cell", (cell + round_up(max(0, -cell.low), period)) % period)
+        if self.mode != "circular":
+            cell = cell.at_most(period - 1 + skipped - cell).within(0, self.size - 1)
+        return k.let("cell", cell), ALWAYS
+
+
+@attrs.frozen(kw_only=True, cache_hash=True)
+class Layer:
+    images: int
+    groups: int
+    ic: int
+    oc: int
+    axes: tuple[Axis, ...]  # depth, height, width
+    weights_shape: tuple[int, ...]
+    weights_per_image: bool
+    src_dtype: str
+    weights_dtype: str  # once packed
+    dst_dtype: str
+    src_layout: Layout
+    dst_layout: Layout
+    is_integer: bool
+    has_zero_point: bool
+    epilogue: Epilogue
+
+    @classmethod
+    def of(cls, p: Product, src_layout: Layout | None = None) -> Self:
+        if isinstance(p, Convolution):
+            kind: dict[str, Any] = {"mode": p.padding_mode, "transposed": p.transposed}
+            sizes = zip(
+                p.in_size, p.out_size, p.kernel, p.strides, p.dilation, p.pad_l, strict=True
+            )
+            axes, groups = tuple(attrs.evolve(Axis(*each), **kind) for each in sizes), p.groups
+        else:
+            axes, groups = tuple(Axis(size, size) for size in (1, *p.extent[1:])), 1
+        weights_dtype = p.weights.dtype
+        if p.is_integer and p.weights_zero_points:
+            weights_dtype = "s16"
+        elif not p.is_integer and weights_dtype not in ("f16", "bf16"):
+            weights_dtype = "f32"
+        return cls(
+            images=max(p.extent[0], 1),
+            groups=groups,
+            ic=p.ic,
+            oc=p.oc,
+            axes=axes,
+            weights_shape=p.weights_shape,
+            weights_per_image=p.weights_shape[0] > groups,
+            src_dtype=p.src.dtype,
+            weights_dtype=weights_dtype,
+            dst_dtype=p.dst.dtype,
+            src_layout=src_layout or p.src.layout or Layout.CHANNELS_LAST,
+            dst_layout=p.dst.layout or Layout.CHANNELS_LAST,
+            is_integer=p.is_integer,
+            has_zero_point=p.has_src_zero_point,
+            epilogue=p.epilogue,
+        )
+
+    def flattened(self) -> Self:
+        """Where there is no window, the same layer with its pixels in as few rows as possible."""
+        if not all(axis.is_plain for axis in self.axes):
+            return self
+        images, pixels = self.images, math.prod(axis.size for axis in self.axes)
+        if {self.src_layout, self.dst_layout} == {Layout.CHANNELS_LAST} and (
+            not self.weights_per_image
+        ):
+            images, pixels = 1, images * pixels
+        return attrs.evolve(
+            self, images=images, axes=(Axis(1, 1), Axis(1, 1), Axis(pixels, pixels))
+        )
+
+    @property
+    def taps(self) -> int:
+        return math.prod(axis.taps for axis in self.axes)
+
+    @property
+    def phases(self) -> int:
+        return math.prod(axis.phases for axis in self.axes)
+
+    @property
+    def positions(self) -> int:
+        return self.images * math.prod(axis.positions for axis in self.axes)
+
+    @property
+    def sum_dtype(self) -> str:
+        """Of the sums and the bias."""
+        return "s32" if self.is_integer else "f32"
+
+    @functools.cached_property
+    def src_strides(self) -> tuple[int, ...]:
+        shape = (self.images, *(axis.size for axis in self.axes), self.groups * self.ic)
+        return dense(shape, order=self.src_layout.order(len(shape)))
+
+    @functools.cached_property
+    def dst_strides(self) -> tuple[int, ...]:
+        shape = (self.images, *(axis.outputs for axis in self.axes), self.groups * self.oc)
+        return dense(shape, order=self.dst_layout.order(len(shape)))

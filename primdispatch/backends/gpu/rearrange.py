@@ -1,0 +1,166 @@
+"""Packed weights, and the one kernel that copies between layouts and packs on the device."""
+
+import contextlib
+import math
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple, Self
+
+import attrs
+import numpy as np
+from numpy.lib.stride_tricks import as_strided
+
+from primdispatch.backends.gpu.arrays import stored_type
+from primdispatch.backends.gpu.c_writer import ALIGNMENT, TYPES, Buffer, CWriter
+from primdispatch.backends.gpu.indices import Flag, Index, dot, every
+from primdispatch.backends.gpu.source import KernelSource, Spec
+from primdispatch.core.counting import ceil_div, round_up
+from primdispatch.core.view import View
+from primdispatch.desc.dtypes import Array
+
+_WEIGHTS_AXES = "goidhw"
+
+
+class Digit(NamedTuple):
+    """A digit of the index along `axis`. Each of its values is `unit` cells further along."""
+
+    axis: int
+    base: int
+    unit: int
+    stride: int  # in the target
+
+
+def digits_of(target: View) -> tuple[Digit, ...]:
+    """The digits of a plain copy: one for each axis."""
+    axes = enumerate(zip(target.shape, target.strides, strict=True))
+    return tuple(Digit(axis, size, 1, step // target.itemsize) for axis, (size, step) in axes)
+
+
+class Part(NamedTuple):
+    """An axis of the weights, or a digit of it."""
+
+    letter: str  # of goidhw
+    unit: int = 1
+    base: int | None = None  # by default, as many as cover the axis
+    aligned: int = 1  # its stride is rounded up to a multiple of this
+
+
+@attrs.frozen
+class Blocks:
+    """A packing that cuts axes into digits and stores those in any order. Gaps hold zeros."""
+
+    shape: tuple[int, ...]
+    dtype: str
+    digits: tuple[Digit, ...]
+    size: int
+
+    @classmethod
+    def of(cls, shape: tuple[int, ...], dtype: str, parts: Sequence[Part | str]) -> Self:
+        """`parts` has the slowest first. A letter stands for a whole axis."""
+        digits, stride = [], 1
+        for part in (Part(p) if isinstance(p, str) else p for p in reversed(parts)):
+            axis = _WEIGHTS_AXES.index(part.letter)
+            base, stride = (
+                part.base or ceil_div(shape[axis], part.unit),
+                round_up(stride, part.aligned),
+            )
+            digits.append(Digit(axis, base, part.unit, stride))
+            stride *= base
+        return cls(shape, dtype, tuple(reversed(digits)), stride)
+
+    def kernels(self, copy: "Rearrange") -> tuple[Spec, ...]:
+        """Those that pack on the device, given the one that copies weights to `digits`."""
+        return (copy,)
+
+    def pack(self, weights: Array, packed: Array, threads: int) -> None:
+        filled = [math.prod(d.base for d in self.digits if d.axis == axis) for axis in range(6)]
+        padded = np.zeros(filled, packed.dtype)
+        padded[tuple(map(slice, self.shape))] = weights
+        bases = [digit.base for digit in self.digits]
+        source = as_strided(padded, bases, [padded.strides[d.axis] * d.unit for d in self.digits])
+        packed[...] = 0
+        as_strided(packed, bases, [d.stride * packed.itemsize for d in self.digits])[...] = source
+
+
+class WorkItem(NamedTuple):
+    """The run of values that one work item has read, and where they belong."""
+
+    k: CWriter
+    values: list[str]  # converted for the target
+    cells: list[list[Index]]  # each one's index in the source
+    flags: list[Flag]  # whether each exists
+    dst: Buffer
+    at: Index
+    step: int
+
+
+@attrs.frozen
+class Rearrange:
+    """Copies an array of any strides, in elements, to where the digits say, and converts it."""
+
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    dtype: str
+    digits: tuple[Digit, ...]
+    target_dtype: str
+    aligned: tuple[bool, bool]  # the source and the target, to `ALIGNMENT`
+    lanes: int
+
+    @classmethod
+    def of(cls, source: View, digits: tuple[Digit, ...], target: View, lanes: int) -> Self:
+        strides = tuple(step // source.itemsize for step in source.strides)
+        aligned = (not source.offset % ALIGNMENT, not target.offset % ALIGNMENT)
+        own, wanted = stored_type(source.dtype), stored_type(target.dtype)
+        return cls(source.shape, strides, own, digits, wanted, aligned, lanes)
+
+    def source(self, engine: str) -> KernelSource:
+        with self.work_item(engine, "rearrange") as item:
+            item.k.store(item.dst, item.at, item.values, item.flags, item.step)
+        return item.k.finish()
+
+    @contextlib.contextmanager
+    def work_item(self, engine: str, name: str) -> Iterator[WorkItem]:
+        """Writes a kernel up to its stores."""
+
+        def source_stride(digit: Digit) -> int:
+            return self.strides[digit.axis] * digit.unit
+
+        # Each work item writes a run of the target, and its neighbour reads beside it.
+        digits = [digit for digit in self.digits if digit.base > 1] or [self.digits[0]]
+        inner = min(digits, key=lambda digit: abs(digit.stride))
+        run = math.gcd(inner.base, ALIGNMENT // TYPES[self.target_dtype].size)
+        digits[digits.index(inner)] = Digit(
+            inner.axis, inner.base // run, inner.unit * run, inner.stride * run
+        )
+        digits.sort(key=lambda digit: abs(source_stride(digit)))
+        items = math.prod(digit.base for digit in digits)
+
+        k = CWriter(engine, name, ceil_div(items, self.lanes), self.lanes)
+        buffers = k.buffer("src", self.dtype), k.buffer("dst", self.target_dtype, written=True)
+        src, dst = (
+            buffer if aligned else attrs.evolve(buffer, alignment=1)
+            for buffer, aligned in zip(buffers, self.aligned, strict=True)
+        )
+        item = k.let("item", k.group * self.lanes + k.lane)
+        with k.when(item < items):
+            bases = {f"digit{index}": digit.base for index, digit in enumerate(digits)}
+            values = k.split(item.within(0, items - 1), bases)
+            first = [
+                dot(values, [digit.unit if digit.axis == axis else 0 for digit in digits])
+                for axis in range(len(self.shape))
+            ]
+            cells = [
+                [
+                    cell + index * inner.unit if axis == inner.axis else cell
+                    for axis, cell in enumerate(first)
+                ]
+                for index in range(run)
+            ]
+            flags = [
+                every(cell < size for cell, size in zip(place, self.shape, strict=True))
+                for place in cells
+            ]
+            at = k.let("from", dot(values, [source_stride(digit) for digit in digits]))
+            loaded = k.load(src, at, flags, source_stride(inner))
+            results = [k.converted(value, src.stored.value, dst.stored) for value in loaded]
+            at = k.let("to", dot(values, [digit.stride for digit in digits]))
+            yield WorkItem(k, results, cells, flags, dst, at, inner.stride)

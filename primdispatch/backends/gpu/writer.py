@@ -1,0 +1,95 @@
+"""Writing a kernel's source: `with` emits a loop or a branch, and Python's `for` unrolls one."""
+
+import contextlib
+import math
+from collections import Counter
+from collections.abc import Iterator, Mapping
+
+import attrs
+
+from primdispatch.backends.gpu.dialects import Dialect
+from primdispatch.backends.gpu.indices import Flag, Index, constant, fits_32_bits
+
+
+class Writer:
+    """The statements that C and Triton have in common."""
+
+    def __init__(self, dialect: Dialect) -> None:
+        self.dialect = dialect
+        self.lines: list[str] = []
+        self._depth = 1
+        self._names: Counter[str] = Counter()
+
+    def line(self, text: str) -> None:
+        self.lines.append("    " * self._depth + text)
+
+    def name(self, hint: str) -> str:
+        self._names[hint] += 1
+        return hint if self._names[hint] == 1 else f"{hint}_{self._names[hint]}"
+
+    def declare(self, kind: str, hint: str, value: str) -> str:
+        name = self.name(hint)
+        self.line(self.dialect.declaration.format(type=kind, name=name, value=value))
+        return name
+
+    def constant(self, value: int) -> Index:
+        return constant(self.dialect, value)
+
+    def counter(self, hint: str, text: str, count: int) -> Index:
+        """Names a value that runs from 0 to below `count`."""
+        if count == 1:
+            return self.constant(0)
+        return Index(self.dialect, self.declare("const int", hint, text), 0, count - 1)
+
+    def let(self, hint: str, value: Index) -> Index:
+        wide = not fits_32_bits(value.low, value.high)
+        if value.is_simple and wide == value.wide:
+            return value
+        text = self.dialect.narrow.format(value) if value.wide and not wide else value.text
+        name = self.declare(f"const {self.dialect.long if wide else 'int'}", hint, text)
+        return Index(self.dialect, name, value.low, value.high, value.multiple, wide)
+
+    def flag(self, hint: str, value: Flag) -> Flag:
+        if value.always or value.text(self.dialect).isidentifier():
+            return value
+        return Flag((self.declare("const bool", hint, value.text(self.dialect)),))
+
+    def split(self, value: Index, sizes: Mapping[str, Index | int]) -> list[Index]:
+        """The digits of `value`, the fastest first. The last takes all that is left."""
+        *inner, last = sizes
+        digits, below = [], self.constant(1)
+        for name in inner:
+            digits.append(self.let(name, value // below % sizes[name]))
+            below *= sizes[name]
+        return [*digits, self.let(last, value // below)]
+
+    @contextlib.contextmanager
+    def block(self, head: str) -> Iterator[None]:
+        opening, closing = self.dialect.block
+        self.line(head + opening)
+        self._depth += 1
+        yield
+        self._depth -= 1
+        if closing:
+            self.line(closing)
+
+    @contextlib.contextmanager
+    def when(self, flag: Flag) -> Iterator[None]:
+        head = f"if ({flag.text(self.dialect)})"
+        with contextlib.nullcontext() if flag.always else self.block(head):
+            yield
+
+    @contextlib.contextmanager
+    def loop(
+        self, hint: str, stop: Index | int, start: Index | int = 0, step: int = 1, options: str = ""
+    ) -> Iterator[Index]:
+        first, end = self.constant(0).of(start), self.constant(0).of(stop)
+        if first.high < end.low and first.low + step >= end.high:  # exactly one trip
+            yield first
+            return
+        name, wide = self.name(hint), not fits_32_bits(0, end.high + step)
+        kind = self.dialect.long if wide else "int"
+        spelt = {"start": first, "stop": end, "step": step, "options": options}
+        with self.block(self.dialect.loop.format(type=kind, name=name, **spelt)):
+            index = Index(self.dialect, name, first.low, max(first.low, end.high - 1), wide=wide)
+            yield attrs.evolve(index, multiple=math.gcd(first.multiple, step))

@@ -1,0 +1,91 @@
+"""Aligned memory, and the scratch that is kept between calls."""
+
+import ctypes
+import math
+from collections.abc import Iterable
+from typing import Any, TypeVar
+
+import numpy as np
+from numpy.lib.stride_tricks import as_strided
+
+from primdispatch.core.counting import CACHE_LINE, round_up
+from primdispatch.core.strides import Shape, bounds
+from primdispatch.core.view import Form, View
+from primdispatch.desc.dtypes import Array
+
+Buffer = TypeVar("Buffer", Array, View)
+
+# Fresh memory costs a page fault per 4 KiB, more than many a layer's arithmetic.
+MAX_IDLE_BYTES = 62 << 20
+_idle: list[Array] = []  # `pop` and `append` are atomic, so there is no lock for `fork` to strand
+
+# In NumPy's C ABI the data pointer comes right after the object header.
+DATA_POINTER_OFFSET = object.__basicsize__
+
+
+def address(array: Array) -> int:
+    """`array.ctypes.data`, at a fifth of its cost."""
+    return ctypes.c_size_t.from_address(id(array) + DATA_POINTER_OFFSET).value
+
+
+def aligned_empty(shape: Shape, dtype: np.dtype[Any], strides: Shape | None = None) -> Array:
+    """A dense array that starts on a cache line, so that vectors do not straddle two."""
+    nbytes = math.prod(shape) * dtype.itemsize
+    try:
+        raw = np.empty(nbytes + CACHE_LINE, np.uint8)
+    except MemoryError:  # NumPy's own message would show the shape of the bytes
+        raise MemoryError(
+            f"no memory for a {dtype} array of shape {shape}: {nbytes / 2**30:,.2f} GiB"
+        ) from None
+    return np.ndarray(shape, dtype, raw, -address(raw) % CACHE_LINE, strides)
+
+
+def borrow(nbytes: int) -> Array:
+    """At least this many bytes, for the caller alone until it calls `give_back`."""
+    try:
+        buffer = _idle.pop()
+        if buffer.size >= nbytes:
+            return buffer
+    except IndexError:
+        pass
+    return aligned_empty((round_up(nbytes + 1, 1 << 16),), np.dtype(np.uint8))
+
+
+def give_back(buffer: Array) -> None:
+    if buffer.size + (sum(idle.size for idle in _idle[:]) if _idle else 0) <= MAX_IDLE_BYTES:
+        _idle.append(buffer)
+
+
+def carved_bytes(shapes: Iterable[Shape], itemsize: int) -> int:
+    return sum(round_up(math.prod(shape) * itemsize, CACHE_LINE) for shape in shapes)
+
+
+def carve(scratch: View, shapes: Iterable[Shape], dtype: np.dtype[Any]) -> list[View]:
+    """Aligned arrays of these shapes, one after another in `scratch`."""
+    views, offset = [], 0
+    for shape in shapes:
+        views.append(scratch.holding(Form.dense(shape, dtype), offset))
+        offset += round_up(views[-1].nbytes, CACHE_LINE)
+    return views
+
+
+def shaped(buffer: Buffer, shape: Shape) -> Buffer:
+    """The start of a flat buffer."""
+    return buffer[: math.prod(shape)].reshape(*shape)
+
+
+def span_of(array: Array) -> tuple[Array, int]:
+    """The memory that an array is spread over, as one piece, and where its first element lies."""
+    if array.flags.forc:
+        return array if array.flags.c_contiguous else array.T, 0
+    low, high = bounds(array.shape, array.strides, array.itemsize)
+    lowest = array[tuple(slice(-1, None) if step < 0 else slice(1) for step in array.strides)]
+    return as_strided(lowest.reshape(1).view(np.uint8), (high - low,), (1,)), -low
+
+
+def array_of(view: View) -> Array:
+    """The values behind a view of an array that exists, or behind an empty one."""
+    if not view.size:
+        return np.empty(view.shape, view.dtype)
+    memory, start = span_of(view.buffer)
+    return np.ndarray(view.shape, view.dtype, memory, start + view.offset, view.strides)

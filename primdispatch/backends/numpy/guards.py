@@ -1,0 +1,79 @@
+"""What Winograd and the FFT need to keep each output to its own window.
+
+Their transforms spread the rounding error of a large value over a whole tile or block. So they
+compare its loudest cell with its quietest window, and sum the outputs that fail in another way.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from primdispatch.desc.dtypes import Array
+from primdispatch.ops.window import Windowed
+
+_FIRST_LOOK = 8  # values that nearly always show ordinary weights or data for what they are
+_GATHERED_VALUES = 1 << 15
+
+
+class WeightFacts(NamedTuple):
+    """What makes sums promise more than accuracy, if the source is of the same kind."""
+
+    are_whole: bool
+    are_non_negative: bool
+
+
+def facts_of(weights: Array) -> WeightFacts:
+    first = weights.flat[:_FIRST_LOOK].astype(np.float64).tolist()
+    return WeightFacts(
+        all(value.is_integer() for value in first) and is_whole(weights),
+        min(first) >= 0 and bool(weights.min() >= 0),
+    )
+
+
+def is_whole(values: Array) -> bool:
+    """Whether all the finite values are integers."""
+    if values.dtype.kind in "iub":
+        return True
+    middle = values.flat[values.size // 2 : values.size // 2 + _FIRST_LOOK]
+    return not any((np.abs(part - np.rint(part)) > 0).any() for part in (middle, values))
+
+
+def largest_norm(weights: Array) -> float:
+    """The largest sum of |w| that an output has, for (g, oc, ...) weights. NaN is left out."""
+    signed = weights if weights.dtype.kind == "f" else weights.astype(np.float64)
+    sizes = np.abs(signed).reshape(weights.shape[0] * weights.shape[1], -1)
+    return float(np.nansum(sizes, axis=1, dtype=np.float64).max())
+
+
+def window_max(cells: Array, p: Windowed, out_size: Sequence[int]) -> Array:
+    """The greatest value in each output's window. The last three axes are space, with padding."""
+    for axis, (taps, dilation) in enumerate(zip(p.kernel, p.dilation, strict=True)):
+        line = cells.swapaxes(axis - 3, 0)
+        covered = 1
+        while covered < taps:  # each pass doubles the taps that a cell stands for
+            step = min(covered, taps - covered)
+            line = np.maximum(line[: -step * dilation], line[step * dilation :])
+            covered += step
+        cells = line[:: p.strides[axis]][: out_size[axis]].swapaxes(axis - 3, 0)
+    return cells
+
+
+def sums_at(windows: Array, weights: Array, outputs: tuple[Array, ...]) -> Array:
+    """(outputs, oc) from the definition, in f64.
+
+    `windows` is indexed by an output, then like the weights of one channel. Those are (oc, ...).
+    """
+    factors = weights.reshape(len(weights), -1).T
+    sums = np.zeros((len(outputs[0]), len(weights)))
+    count = max(1, _GATHERED_VALUES // len(factors))
+    for start in range(0, len(sums), count):
+        rows = windows[tuple(index[start : start + count] for index in outputs)]
+        rows = rows.reshape(len(rows), -1)
+        terms = max(1, _GATHERED_VALUES // max(len(rows), len(weights)))
+        for first in range(0, len(factors), terms):
+            piece = slice(first, first + terms)
+            sums[start : start + count] += rows[:, piece].astype(np.float64) @ factors[piece]
+    return sums

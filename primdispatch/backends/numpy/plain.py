@@ -1,0 +1,59 @@
+"""The executor of an operation that is one NumPy function of a band, and then the epilogue."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import attrs
+
+from primdispatch.backends.numpy import epilogue
+from primdispatch.core.cost import Work
+from primdispatch.core.implementation import Conf
+from primdispatch.core.problem import Views
+from primdispatch.core.program import Call
+from primdispatch.core.strides import Shape
+from primdispatch.core.view import View
+from primdispatch.desc.dtypes import Array
+from primdispatch.ops.fused import Fused
+
+_BAND_BYTES = 8 << 20
+_COPIES = 3  # of a band's source and of its result, in 64 bits, that a function has at once
+_CALLS = 20  # that take as long as the steps around the function
+
+
+@attrs.frozen
+class PlainExecutor:
+    function: Callable[..., Array]  # of the band's problem and its `inputs`; it gives new memory
+
+    def scratch_bytes(self, p: Fused, extent: Shape, threads: int) -> int:
+        source = math.prod((*p.source_extent(extent), *p.src_shape[len(extent) :]))
+        per_pixel = 8 * _COPIES * p.out_channels + epilogue.temporary_bytes(p, 8)
+        return 8 * _COPIES * source + math.prod(extent) * per_pixel
+
+    def steps(self, p: Fused, views: Views, scratch: View, threads: int) -> list[Call]:
+        return [(self._compute, p, *(views[role] for role in p.inputs), *epilogue.inputs(p, views))]
+
+    def _compute(self, p: Fused, *arrays: Any) -> None:
+        count = len(p.inputs)
+        values = self.function(p, *arrays[:count])
+        if p.epilogue.formulas:
+            values = values.astype(p.arithmetic.dtype, copy=False)
+        epilogue.finish(p, values, *arrays[count:])
+
+
+def plain_conf(
+    p: Fused, function: Callable[..., Array], summary: str, nbytes: float, calls: float = 0
+) -> Conf:
+    """`nbytes` are those that the function reads and writes in all its passes."""
+    nbytes += (2 + epilogue.passes(p)) * p.dst_elements * p.arithmetic.itemsize
+    return Conf(
+        summary=summary,
+        executor=PlainExecutor(function),
+        work=Work(numpy_bytes=nbytes, calls=_CALLS + calls),
+        src_layout=None,
+        dst_layout=None,
+        takes_views=True,
+        band_bytes=_BAND_BYTES,
+    )

@@ -1,0 +1,134 @@
+"""What every engine runs: a list of steps over numbered buffers."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, Protocol
+
+import attrs
+import numpy as np
+
+from primdispatch.core.counting import round_up
+from primdispatch.core.strides import Shape
+from primdispatch.core.view import Dtype, Form, View
+from primdispatch.desc.memory import Packing
+
+# The slots of a program. Scratch is free again after each primitive; the arena's values last.
+SCRATCH, ARENA, FIRST_ARGUMENT = range(3)
+ARENA_ALIGNMENT = 128  # a GPU's cache line, and two of a CPU's
+
+
+@attrs.frozen(eq=False)
+class Launch:
+    """A generated kernel, run once for each of `tasks`."""
+
+    kernel: Any  # what the engine compiles
+    views: Mapping[str, View]  # by the names that the kernel reads them under
+    values: Mapping[str, int] = attrs.Factory(dict)  # its integers, likewise
+    tasks: int = 1
+    threads: int = 1
+    scratch: View | None = None
+    task_bytes: int = 0  # of that scratch, for each thread
+    flops: float = 0  # tells where to stop for Ctrl-C
+    reversible: bool = False  # it is bound by memory, and has no use for any order of tasks
+
+
+# A host function and its arguments. It gets one of the engine's arrays for each view among them.
+Call = tuple[Any, ...]
+
+
+@attrs.frozen(eq=False)
+class Loop:
+    """The bands of one primitive. There may be millions, so their steps are made when needed."""
+
+    count: int
+    body: Callable[[int], Sequence[Step]]
+    team: int = 1  # Python threads that share them, each with `scratch_bytes` of its own
+    scratch_bytes: int = 0
+    blas_threads: int = 1
+
+
+Step = Launch | Call | Loop
+Run = Callable[..., None]  # a loaded program, which takes one array for each argument
+
+
+class Engine(Protocol):
+    """A place where programs run."""
+
+    @property
+    def alignment(self) -> int:
+        """In bytes, of the arrays that its kernels take."""
+
+    def copy(self, target: View, source: View) -> Sequence[Step]:
+        """The steps that copy between any strides and types."""
+
+    def pack(self, packing: Packing, weights: View, packed: View) -> Sequence[Step]:
+        """The steps that fill `packed`."""
+
+    def load(self, program: Program) -> Run:
+        """Compile whatever the program launches."""
+
+    def keep(self, array: Any) -> Any:
+        """A host array's values, where this engine's programs may read them at any time."""
+
+    def addressable(self, arrays: dict[str, Any], roles: Mapping[str, Any]) -> dict[str, Any]:
+        """The arrays of one run, by role, with copies of those that are out of its reach."""
+
+    def deliver(self, copies: Mapping[str, Any], results: Mapping[str, Any]) -> None:
+        """After the run, fill the results that `addressable` replaced."""
+
+    def finish(self) -> None:
+        """Wait for the programs that were run."""
+
+
+class Program:
+    """Steps are added one after another; then `engine.load` takes it."""
+
+    def __init__(self, engine: Engine) -> None:
+        self.engine = engine
+        self.steps: list[Step] = []
+        self.arguments = 0
+        self.arena_bytes = self.scratch_bytes = 0
+
+    def argument(self, form: Form, offset: int = 0) -> View:
+        """The next of the arrays that each run brings."""
+        self.arguments += 1
+        return View(FIRST_ARGUMENT + self.arguments - 1, offset, *form)
+
+    def allocate(self, shape: Shape, dtype: Dtype, order: Sequence[int] | None = None) -> View:
+        """A dense array in the arena."""
+        offset = self.arena_bytes
+        self.arena_bytes += round_up(math.prod(shape) * dtype.itemsize, ARENA_ALIGNMENT)
+        return View(ARENA, offset, *Form.dense(shape, dtype, order))
+
+    def scratch(self, nbytes: int) -> View:
+        """Bytes for the steps of one primitive."""
+        self.scratch_bytes = max(self.scratch_bytes, round_up(nbytes, ARENA_ALIGNMENT))
+        return View(SCRATCH, 0, (nbytes,), np.dtype(np.uint8), (1,))
+
+    def copy(self, target: View, source: View) -> None:
+        if target.size:
+            self.steps += self.engine.copy(target, source)
+
+    def copied(self, source: View, dtype: Dtype, order: Sequence[int] | None = None) -> View:
+        """A dense copy in the arena."""
+        target = self.allocate(source.shape, dtype, order)
+        self.copy(target, source)
+        return target
+
+    @contextlib.contextmanager
+    def reshaping(
+        self, view: View, shape: Shape, is_read: bool, is_written: bool
+    ) -> Iterator[View]:
+        """The view in another shape for the steps inside: itself, or else a copy."""
+        if same := view.reshaped(shape):
+            yield same
+            return
+        whole = self.allocate(view.shape, view.dtype)
+        if is_read:
+            self.copy(whole, view)
+        yield whole.reshape(*shape)
+        if is_written:
+            self.copy(view, whole)

@@ -1,0 +1,1 @@
+"""Other tools' files: benchdnn's batch files and oneDNN's logs."""

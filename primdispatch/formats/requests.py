@@ -1,0 +1,108 @@
+"""What the readers of batch files, logs and models give: problems as they were asked for."""
+
+import contextlib
+import itertools
+import math
+import os
+from collections.abc import Iterator, Mapping
+from typing import TextIO
+
+import attrs
+
+from primdispatch.desc.checks import shown
+from primdispatch.desc.operation import Desc
+from primdispatch.errors import InvalidArguments
+from primdispatch.units import size
+
+MAX_PROBLEMS = 200_000
+# Options that say the same thing, of which the later one counts.
+_REPLACES = {"tag": ("stag", "dtag"), "dt": ("cfg",), "cfg": ("dt",)}
+
+Options = Mapping[str, str]  # benchdnn's, by name without the dashes in front
+
+
+@attrs.frozen
+class Place:
+    file: str
+    line: int | None = None
+    node: str | None = None  # of a model
+
+    def __str__(self) -> str:
+        return f"{self.file}:{self.line}" if self.node is None else f"{self.file}: {self.node}"
+
+
+@attrs.frozen
+class Logged:
+    """What a log says of one distinct problem."""
+
+    calls: int
+    seconds: float  # of all the calls
+    impls: tuple[str, ...]
+    threads: int | None
+
+
+@attrs.frozen
+class Request:
+    sizes: str | Desc  # a descriptor's text, or a descriptor of which only the geometry counts
+    options: Options
+    place: Place | None = None  # None on the command line
+    logged: Logged | None = None
+
+
+@attrs.frozen
+class Unusable:
+    place: Place
+    reason: str
+    count: int = 1  # a log may repeat the line
+
+
+@attrs.define
+class Reading:
+    requests: list[Request] = attrs.Factory(list)
+    unusable: dict[Place, Unusable] = attrs.Factory(dict)
+    other_seconds: dict[str, float] = attrs.Factory(dict)  # of a log's other primitives, by kind
+
+    def add(self, request: Request) -> None:
+        """Values with commas run as a cross product. An empty value is the default."""
+        lists = {name: listed.split(",") for name, listed in request.options.items()}
+        self.make_room(request.place, math.prod(map(len, lists.values())))
+        for values in itertools.product(*lists.values()):
+            options = {name: value for name, value in zip(lists, values, strict=True) if value}
+            self.requests.append(attrs.evolve(request, options=options))
+
+    def reject(self, place: Place, reason: str, count: int = 1) -> None:
+        """A line is reported once, however many of its problems fail."""
+        self.unusable.setdefault(place, Unusable(place, reason, count))
+        check_unusable(place, len(self.unusable))
+
+    def make_room(self, place: Place | None, count: int) -> None:
+        if len(self.requests) + count > MAX_PROBLEMS:
+            raise InvalidArguments(
+                f"{place or 'the command line'} passes the limit of {MAX_PROBLEMS:,} problems"
+            )
+
+
+def check_unusable(place: Place, lines: int) -> None:
+    if lines > MAX_PROBLEMS:
+        raise InvalidArguments(f"{place} passes the limit of {MAX_PROBLEMS:,} unusable lines")
+
+
+def updated(options: Options, later: Options) -> dict[str, str]:
+    dropped = {old for name in later for old in _REPLACES.get(name, ())}
+    return {name: value for name, value in options.items() if name not in dropped} | dict(later)
+
+
+@contextlib.contextmanager
+def opened(file: str, most_bytes: int) -> Iterator[TextIO]:
+    """A pipe tells no size, so the caller must count what it reads as well."""
+    try:
+        with open(file, encoding="utf-8-sig", errors="replace") as stream:
+            check_size(file, os.fstat(stream.fileno()).st_size, most_bytes)
+            yield stream
+    except OSError as error:
+        raise InvalidArguments(f"cannot read {shown(file)}: {error.strerror}") from None
+
+
+def check_size(file: str, nbytes: int, most_bytes: int) -> None:
+    if nbytes > most_bytes:
+        raise InvalidArguments(f"{file} passes the limit of {size(most_bytes)}")

@@ -1,0 +1,99 @@
+"""The matrix product's kernel. It takes its sizes at run time: many are sequence lengths."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Iterator
+
+import attrs
+
+from primdispatch.backends.cpu.jit.builder import Builder, Lanes, Var
+from primdispatch.backends.cpu.jit.values import Int, Ptr
+from primdispatch.backends.cpu.kernels.blocking import task_block
+from primdispatch.backends.cpu.kernels.epilogue import VectorEpilogue
+from primdispatch.backends.cpu.kernels.gemm import less_offset
+from primdispatch.backends.cpu.kernels.microkernel import MicroKernel, Stream, Sums
+from primdispatch.backends.cpu.kernels.pack import Pack
+from primdispatch.backends.cpu.kernels.results import each_row
+from primdispatch.backends.cpu.kernels.rows import Block
+from primdispatch.backends.cpu.kernels.source import Reader, Source
+from primdispatch.host.isa import Isa
+
+
+@attrs.frozen
+class Multiply:
+    isa: Isa
+    source: Source
+    micro: MicroKernel
+    vectors: int  # of a whole panel
+    last_vectors: int  # of a narrower last panel, or 0
+    is_ragged: bool  # its last vector is not full
+    epilogue: VectorEpilogue
+    converts_first: bool  # a block's rows, for all its panels; else the micro-kernel does
+    stream_lines: tuple[int, int]  # of the next block's results and rows, fetched in each turn
+    pack: Pack | None  # packs each panel into scratch, just before it is used
+
+    def emit(self, k: Builder) -> None:
+        micro, reader, width = self.micro, Reader(k, self.source), self.vectors * k.lanes
+        block, first_panel, stop = task_block(k, micro.rows)
+        top, ic = block.group * k.arg("pixels") + block.first, k.arg("ic")
+
+        def given_rows(tile: Int, tap: Int) -> list[Ptr]:
+            rows = ((tile * micro.rows + m).at_most(block.count - 1) for m in range(micro.rows))
+            return [reader.array + (top + row) * ic for row in rows]
+
+        rows_of: Callable[[Int, Int], list[Ptr]] = given_rows
+        spare = k.scratch + k.arg("block_pixels") * width
+        if self.converts_first:
+            rows_of = micro.converted(k, reader, block.tiles, given_rows, spare)
+        streams = list(self._streams(k, reader, top + block.count))
+        for column, vectors, last_lanes in self._panels(k, first_panel, stop):
+            weights = self._panel(k, block.group, column, vectors)
+            finish = functools.partial(self._finish, k, block, top, column, last_lanes)
+            if (offset := micro.product.offset(reader)) is not None:
+                column_sums = weights + (k.arg("depth") - 1) * (vectors * k.lanes)
+                finish = functools.partial(less_offset, k, offset, column_sums, finish)
+            unconverted = None if self.converts_first else reader
+            micro.sweep(
+                k, vectors, weights, block.tiles, k.scratch, rows_of, finish, streams, unconverted
+            )
+
+    def _panels(self, k: Builder, first: Int, stop: Int) -> Iterator[tuple[Int, int, Lanes]]:
+        """Yields (first column, vectors, lanes of the last): in a loop, then for the last panel."""
+        width, oc = self.vectors * k.lanes, k.arg("oc")
+        whole = oc // width
+        with k.loop(stop.at_most(whole), first) as panel:
+            yield panel * width, self.vectors, None
+        if self.last_vectors:
+            with k.when(stop > whole):
+                lanes = k.first_lanes(oc % k.lanes) if self.is_ragged else None
+                yield whole * width, self.last_vectors, lanes
+
+    def _panel(self, k: Builder, image: Int, column: Int, vectors: int) -> Ptr:
+        image += k.arg("first_matrix")
+        if self.pack is None:
+            return k.array("weights") + (image * k.arg("padded_oc") + column) * k.arg("depth")
+        target = k.scratch + k.arg("panel_start")
+        source = k.array("weights", self.pack.dtype) + image * k.arg("oc") * k.arg("ic")
+        spare = target + k.arg("depth") * (self.vectors * k.lanes)
+        self.pack.panel(k, source, column, k.integer(vectors * k.lanes), target, spare)
+        return target
+
+    def _streams(self, k: Builder, reader: Reader, next_row: Int) -> Iterator[Stream]:
+        starts = (
+            k.array("dst", self.epilogue.dtype) + next_row * k.arg("oc"),
+            reader.array + next_row * k.arg("ic"),
+        )
+        for role, start, lines in zip(("dst", "src"), starts, self.stream_lines, strict=True):
+            if lines:
+                yield Stream(Var(start.typed("f32")), k.arg(f"{role}_pace"), lines)
+
+    def _finish(
+        self, k: Builder, block: Block, top: Int, column: Int, last: Lanes, tile: Int, sums: Sums
+    ) -> None:
+        left, first = block.count - tile * block.rows, top + tile * block.rows
+        for row, vectors in each_row(k, self.epilogue, sums, left >= block.rows, left):
+            pixel = (first + row) * k.arg("oc")
+            for n, vector in enumerate(vectors):
+                lanes = last if n == len(vectors) - 1 else None
+                self.epilogue.store_channels(k, vector, pixel, column + n * k.lanes, lanes)

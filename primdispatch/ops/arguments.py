@@ -1,0 +1,97 @@
+"""What the array functions share on their way from arrays and keywords to a problem."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import attrs
+
+from primdispatch.core.epilogue import binaries
+from primdispatch.core.problem import Problem
+from primdispatch.core.strides import Shape
+from primdispatch.core.view import Form, View
+from primdispatch.desc import checks
+from primdispatch.desc.attr import Attr
+from primdispatch.desc.dtypes import type_name
+from primdispatch.desc.memory import MAX_ELEMENTS
+from primdispatch.desc.post_ops import Binary, broadcast_shape
+from primdispatch.errors import InvalidArguments
+from primdispatch.ops.types import Magnitudes, Types, check_quantised_result, types_of
+
+
+class Arguments(NamedTuple):
+    """Those of an array function, with each array reduced to its form."""
+
+    forms: Mapping[str, Form]  # by role. Only a single call has its operands among them
+    keywords: Mapping[str, Any]  # unchecked
+    attr: Attr
+    one_call: bool
+    magnitudes: Magnitudes | None = None
+    wide_operands: bool = False  # a plan expects those of unknown type as f32, not as its result
+
+    def types(self, terms: int) -> Types:
+        """The types to compute in, for sums of that many terms."""
+        src, weights, bias = (self.forms.get(role) for role in ("src", "weights", "bias"))
+        assert src and weights  # noqa: PT018
+        largest_sum = self.magnitudes.largest_sum(terms) if self.magnitudes else None
+        return types_of(src.dtype, weights.dtype, bias and bias.dtype, self.attr, largest_sum)
+
+    def result_type(self, default: str) -> str:
+        """For an operation without weights."""
+        check_quantised_result(self.attr)
+        return self.attr.dst_dtype or default
+
+    def attr_for(
+        self, dst_dtype: str, out_shape: Shape, to_logical: Callable[[Shape], Sequence[int]]
+    ) -> Attr:
+        """The attributes, with each `Binary`'s shape in the descriptor's order, and its type.
+
+        In a single call an operand tells both, which spares broadcasting and converting it.
+        """
+        roles, post_ops = enumerate(binaries(self.attr)), []
+        for op in self.attr.post_ops:
+            if isinstance(op, Binary):
+                name, shape, (index, role) = f"post_ops: Binary({op.op!r})", op.shape, next(roles)
+                dtype = None if self.wide_operands or dst_dtype in ("s32", "s64") else dst_dtype
+                if operand := self.forms.get(role):
+                    dtype = type_name(operand.dtype)
+                    if shape is None:
+                        name, shape = f"operands[{index}]", operand.shape
+                logical = None
+                if shape is not None:
+                    logical = to_logical(broadcast_shape(name, shape, out_shape))
+                op = attrs.evolve(op, shape=logical, dtype=op.dtype or dtype)
+            post_ops.append(op)
+        return attrs.evolve(self.attr, post_ops=post_ops) if binaries(self.attr) else self.attr
+
+
+class Description(NamedTuple):
+    """What an array function's arguments come to."""
+
+    problem: Problem
+    attr: Attr
+    results: Mapping[str, Form]  # by role, as the caller gets them
+    # Gives the caller's array for a role with its axes in the order of that role.
+    arrange: Callable[[str, View], View]
+    innermost: int = -1  # the axis of the data, counted from the end, that is stored innermost
+
+
+class Function(NamedTuple):
+    """An array function, for the one binder of arguments."""
+
+    name: str
+    roles: Mapping[str, str]  # of the arrays that it reads, by their arguments. The source is first
+    describe: Callable[[Arguments], Description]
+
+
+def stored_as(shape: Shape, dtype: Any, innermost: int) -> Form:
+    """A dense array's form, with that axis moved innermost."""
+    order = sorted(range(len(shape)), key=lambda axis: axis - len(shape) == innermost)
+    return Form.dense(shape, dtype, order)
+
+
+def check_size(result: Shape, cause: str) -> None:
+    if math.prod(result) > MAX_ELEMENTS or max(result, default=0) > checks.MAX_INTEGER:
+        raise InvalidArguments(f"{cause} gives a result too large to hold: {result}")

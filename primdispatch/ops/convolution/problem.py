@@ -1,0 +1,195 @@
+"""The problems of a convolution and its transpose. The gradient of either's data is the other."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Iterator, Mapping
+from typing import Any, ClassVar, Self
+
+import attrs
+
+from primdispatch.core.counting import ceil_div
+from primdispatch.core.implementation import Algorithm, Conf, Target
+from primdispatch.core.problem import Box
+from primdispatch.core.reason import Reason, unsupported
+from primdispatch.core.strides import Shape
+from primdispatch.core.view import View
+from primdispatch.desc.attr import Attr
+from primdispatch.desc.conv import FORWARD, ConvDesc, DeconvDesc
+from primdispatch.desc.memory import MemoryDesc
+from primdispatch.desc.operation import data_of, is_reversed
+from primdispatch.ops.axes import logical_data
+from primdispatch.ops.product import Product, resolved
+from primdispatch.ops.window import Triple, Windowed, by, data_tensor, tensor_fact, triple
+
+
+@attrs.frozen(kw_only=True, slots=False, cache_hash=True)
+class Grouped(Windowed):
+    """The sizes of a convolution's descriptor. `ic` and `oc` are those of one group."""
+
+    transposed: ClassVar[bool] = False
+
+    desc: ConvDesc | DeconvDesc
+    groups: int
+    ic: int
+    oc: int
+
+    @property
+    def in_channels(self) -> int:
+        return self.groups * self.ic
+
+    @property
+    def out_channels(self) -> int:
+        return self.groups * self.oc
+
+    @property
+    def src_shape(self) -> Shape:
+        return (self.batch, *self.in_size, self.in_channels)
+
+    @functools.cached_property
+    def weights_shape(self) -> Shape:
+        return (self.groups, self.oc, self.ic, *self.kernel)
+
+    @functools.cached_property
+    def flops(self) -> int:
+        return 2 * self.pixels * self.out_channels * self.ic * self.taps
+
+    def algorithm_refusals(self, algorithm: Algorithm) -> Iterator[Reason]:
+        if self.desc.algorithm not in ("auto", algorithm.kind):
+            yield unsupported("algorithm", self.desc.algorithm, "auto", fix="pass algorithm='auto'")
+
+    def changes(self) -> Iterator[str]:
+        """What normalising changed, for the report."""
+        desc = self.desc
+        if desc.prop_kind == "backward_data":
+            yield f"the gradient of the data is a {self.operation}"
+        if any(desc.dilates):
+            yield f"zero-based dilation {by(desc.dilates)} -> {by(self.spatial(self.dilation))}"
+        if desc.padding_r != (clamped := self.spatial(self.pad_r)):
+            yield f"right padding {desc.padding_r} clamped to {clamped}, output size kept"
+
+    def grouped_fields(self) -> dict[str, Any]:
+        return self.window_fields() | {"groups": self.groups, "algorithm": self.desc.algorithm}
+
+
+@attrs.frozen(kw_only=True, slots=False, cache_hash=True)
+class Convolution(Grouped, Product):
+    """dst[o] += src[o * stride - pad_l + k * dilation] * weights[k], along each axis."""
+
+    operation = "convolution"
+    channel_axis = 1
+
+    phase_strides: Triple | None = None  # of the deconvolution that this is a part of
+
+    @property
+    def terms(self) -> int:
+        return self.ic * self.taps
+
+    @property
+    def swaps_weights(self) -> bool:
+        return self.desc.prop_kind == "backward_data"
+
+    @property
+    def descriptors(self) -> Mapping[str, MemoryDesc]:
+        src, dst = data_of(self.desc)
+        tensors = {"src": resolved(src, self.src.tag), "weights": resolved(self.weights, "abx")}
+        if self.desc.bias and self.desc.prop_kind in FORWARD:
+            tensors["bias"] = resolved(self.desc.bias, "x")
+        return tensors | {"dst": resolved(dst, self.dst.tag)}
+
+    def from_logical(self, role: str, view: View) -> View:
+        return view if role == "weights" else logical_data(view)
+
+    def refusals(self, algorithm: Algorithm, target: Target, conf: Conf | None) -> Iterator[Reason]:
+        yield from self.algorithm_refusals(algorithm)
+        yield from super().refusals(algorithm, target, conf)
+
+    def facts(self, attr: Attr, conf: Conf | None) -> dict[str, str]:
+        desc, (src, dst) = self.desc, data_of(self.desc)
+        is_forward = desc.prop_kind in FORWARD
+        return {
+            "src" if is_forward else "diff_dst": tensor_fact(src, self.src),
+            "weights": self.weights_fact(self.groups),
+            "dst" if is_forward else "diff_src": tensor_fact(dst, self.dst),
+            "window": ("transposed, " if self.transposed else "") + self.window_fact(),
+            "changed": "; ".join(self.changes()),
+            "fused": self.fused_fact(attr, is_forward and desc.bias is not None),
+            "work": self.work_fact(conf),
+            "dispatch": f"{desc.prop_kind}, algorithm {desc.algorithm}",
+        }
+
+    def tuning_fields(self, attr: Attr) -> dict[str, Any]:
+        return super().tuning_fields(attr) | self.grouped_fields()
+
+
+@attrs.frozen(kw_only=True, slots=False, cache_hash=True)
+class Deconvolution(Convolution):
+    """dst[i * stride - pad_l + k * dilation] += src[i] * weights[k], along each axis."""
+
+    operation = "deconvolution"
+    transposed = True
+
+    @functools.cached_property
+    def terms(self) -> int:
+        axes = zip(self.kernel, self.strides, self.dilation, strict=True)
+        return self.ic * math.prod(ceil_div(k, s // math.gcd(s, d)) for k, s, d in axes)
+
+    @functools.cached_property
+    def flops(self) -> int:
+        return 2 * self.src_elements * self.oc * self.taps
+
+    def window(self, axis: int, start: int, count: int) -> range:
+        stride, pad = self.strides[axis], self.pad_l[axis]
+        first = ceil_div(start + pad - self.span(axis) + 1, stride)
+        return range(first, max(first, (start + count - 1 + pad) // stride + 1))
+
+    def source_extent(self, extent: Shape) -> Shape:
+        reach = ((n + self.span(a) - 2) // self.strides[a] + 1 for a, n in enumerate(extent[1:]))
+        return (extent[0], *map(min, self.in_size, reach))
+
+    def cut(self, start: Shape, extent: Shape) -> tuple[Box, Self]:
+        box, band = super().cut(start, extent)
+        axes = zip(self.pad_l, start[1:], box[1:], self.strides, strict=True)
+        pad_l = triple(pad + first - cells.start * stride for pad, first, cells, stride in axes)
+        return box, attrs.evolve(band, pad_l=pad_l)
+
+
+def sizes_of(
+    desc: ConvDesc | DeconvDesc, one_call: bool, regular: tuple[bool, bool]
+) -> dict[str, Any]:
+    """The fields of `Grouped`. `regular` is for the source and the destination."""
+    src, dst = data_of(desc)
+    return {
+        "desc": desc,
+        "weights": desc.weights,
+        "src": data_tensor(src, regular[0]),
+        "dst": data_tensor(dst, regular[1]),
+        "one_call": one_call,
+        "rank": desc.rank,
+        "batch": src.dims[0],
+        "groups": desc.groups,
+        "ic": src.dims[1] // desc.groups,
+        "oc": dst.dims[1] // desc.groups,
+        "in_size": triple(src.dims[2:]),
+        "out_size": triple(dst.dims[2:]),
+        "kernel": triple(desc.kernel),
+        "strides": triple(desc.strides),
+        "dilation": triple(dilate + 1 for dilate in desc.dilates),
+        "pad_l": triple(desc.padding_l, 0),
+        "pad_r": triple((max(0, pad) for pad in desc.padding_r), 0),
+        "padding_mode": desc.padding_mode,
+    }
+
+
+def convolution_for(
+    desc: ConvDesc | DeconvDesc, attr: Attr, one_call: bool = False, is_regular: bool = True
+) -> Convolution:
+    """The problem of a forward pass, or of the gradient of the data."""
+    sizes = sizes_of(desc, one_call, (is_regular, True))
+    if isinstance(desc, DeconvDesc) != is_reversed(desc):
+        sizes["pad_r"] = triple(desc.padding_r, 0)
+        p: Convolution = Deconvolution(**sizes)
+    else:
+        p = Convolution(**sizes)
+    return p.with_attr(attr, desc.bias if desc.prop_kind in FORWARD else None, data_of(desc)[1])

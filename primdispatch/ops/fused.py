@@ -1,0 +1,107 @@
+"""Problems whose values pass through an epilogue on their way to the destination."""
+
+from __future__ import annotations
+
+import abc
+import functools
+from collections.abc import Mapping
+from typing import Any, ClassVar, Self
+
+import attrs
+import numpy as np
+
+from primdispatch.core.epilogue import Epilogue, Result, given, lower, quantisation_of
+from primdispatch.core.problem import Problem, Role
+from primdispatch.core.strides import Shape
+from primdispatch.core.types import Arithmetic, arithmetic_for
+from primdispatch.desc.attr import Attr
+from primdispatch.desc.dtypes import NUMPY_DTYPES, Array
+from primdispatch.desc.quantisation import check_zero_point
+from primdispatch.errors import InvalidArguments
+from primdispatch.ops.window import tensor_field
+
+
+@attrs.frozen(kw_only=True, slots=False, cache_hash=True)
+class Fused(Problem):
+    """The destination is indexed (*extent, channel)."""
+
+    channel_axis: ClassVar[int] = -1  # of the result as its descriptor or its caller has it
+
+    epilogue: Epilogue = attrs.Factory(Epilogue)
+
+    @property
+    @abc.abstractmethod
+    def src_shape(self) -> Shape: ...
+
+    @property
+    @abc.abstractmethod
+    def out_channels(self) -> int: ...
+
+    @property
+    def is_integer(self) -> bool:
+        """Whether the values that reach the epilogue are exact sums of bytes' products."""
+        return False
+
+    @functools.cached_property
+    def arithmetic(self) -> Arithmetic:
+        return arithmetic_for((self.src.dtype,), (self.dst.dtype,))
+
+    @property
+    def epilogue_dtype(self) -> str:
+        """The type of the post-ops' values, and of their scalar and per-channel operands."""
+        return self.arithmetic.name
+
+    @property
+    def inputs(self) -> dict[str, Role]:
+        """The roles that the operation itself reads."""
+        return {"src": Role(self.src_shape, self.src.dtype, "src", like=self.src)}
+
+    @functools.cached_property
+    def roles(self) -> Mapping[str, Role]:
+        result = Role((*self.extent, self.out_channels), self.dst.dtype, "dst", like=self.dst)
+        return self.inputs | self.epilogue.roles(result, self.epilogue_dtype)
+
+    def with_epilogue(self, attr: Attr, dims: Shape) -> Self:
+        """For an operation without weights. `dims` are the result's, as post-ops' shapes go."""
+        for name in given(attr, "src_zero_point", "weights_scale", "weights_zero_point"):
+            raise InvalidArguments(f"{name} is for products with weights, not for {self.operation}")
+        check_result_type("dst", self.dst.dtype, attr)
+        self.check_zero_points(quantisation_of(attr))
+        result = Result(dims, self.dst.dtype, self.channel_axis, self.epilogue_dtype)
+        return attrs.evolve(self, epilogue=lower(attr, None, result))
+
+    def check_zero_points(self, values: Mapping[str, Any]) -> None:
+        check_zero_point("src_zero_point", values.get("src_zero_point", 0), self.src.dtype)
+        check_zero_point("dst_zero_point", values.get("dst_zero_point", 0), self.dst.dtype)
+
+    def constants(self, values: Mapping[str, Any], bias: Array | None) -> dict[str, Array]:
+        self.check_zero_points(values)
+        names, dtype = (name for name in values if name in self.roles), self.epilogue_dtype
+        return {name: np.array(values[name], NUMPY_DTYPES[dtype], ndmin=1) for name in names}
+
+    def fused_fact(self, attr: Attr, has_bias: bool = False) -> str:
+        """What follows the operation, in the order of the formula."""
+        scales = list(given(attr, "src_scale", "weights_scale"))
+        if has_bias:
+            scales.insert(0 if self.epilogue.has_bias else len(scales), "bias")
+        before = given(attr, "src_zero_point", "weights_zero_point")
+        after = given(attr, "dst_scale", "dst_zero_point")
+        return ", ".join([*before, *scales, *map(str, attr.post_ops), *after])
+
+    def tuning_fields(self, attr: Attr) -> dict[str, Any]:
+        return {
+            "kind": self.operation,
+            "sizes": self.title,
+            "src": tensor_field(self.src),
+            "dst": tensor_field(self.dst),
+            "steps": [(f.function, f.reach, f.dtype) for f in self.epilogue.formulas],
+        }
+
+
+def check_result_type(name: str, dtype: str, attr: Attr) -> None:
+    if attr.dst_dtype not in (None, dtype):
+        raise InvalidArguments(
+            f"dst_dtype is {attr.dst_dtype}, but the descriptor's {name} is {dtype}"
+        )
+    if dtype == "u64":
+        raise InvalidArguments("a result cannot be u64, since sums are signed; choose s64")

@@ -1,0 +1,87 @@
+"""From `numpy.matmul`'s shapes to a problem."""
+
+from __future__ import annotations
+
+import math
+
+from primdispatch.core.strides import Shape
+from primdispatch.core.view import Form, View
+from primdispatch.desc.dtypes import NUMPY_DTYPES
+from primdispatch.desc.matmul import MatmulDesc, product_shape
+from primdispatch.desc.memory import MemoryDesc
+from primdispatch.desc.post_ops import broadcast_shape
+from primdispatch.errors import InvalidArguments
+from primdispatch.ops.arguments import Arguments, Description, Function, check_size
+from primdispatch.ops.matmul.problem import folded, folded_extent, matmul_for, working_order
+
+
+def _tag(matrices: View, ndim: int) -> str | None:
+    """The tag of `ndim` axes in which they are dense, as they are or transposed."""
+    letters = "abcd"[:ndim]
+    if matrices.is_dense():
+        return letters
+    if matrices.ndim > 1 and matrices.swapaxes(-1, -2).is_dense():
+        return letters[:-2] + letters[-1] + letters[-2]
+    return None
+
+
+def _describe(given: Arguments) -> Description:
+    """A 1-D `a` is one row and a 1-D `b` one column, and the result lacks that axis."""
+    src, weights = given.forms["src"], given.forms["weights"]
+    a, b = src.shape, weights.shape
+    for name, shape in (("a", a), ("b", b)):
+        if not shape:
+            raise InvalidArguments(f"{name} is a scalar, but matmul needs at least one axis")
+    has_rows, has_columns = len(a) > 1, len(b) > 1
+    columns = b if has_columns else (*b, 1)
+    ndim = max(len(a), len(columns))
+    left, right = ((1,) * (ndim - len(shape)) + shape for shape in (a, columns))
+    try:
+        full = product_shape(left, right)
+    except InvalidArguments as error:
+        raise InvalidArguments(f"a {a} and b {b} cannot be multiplied: {error}") from None
+    out_shape = full[:-2] + (full[-2:-1] if has_rows else ()) + (full[-1:] if has_columns else ())
+    check_size(out_shape, f"a {a} times b {b}")
+
+    def arrange(role: str, view: View) -> View:
+        if role == "weights":
+            return view
+        return folded(view if role == "src" else view.reshape(*full), full, right)
+
+    # The descriptor has at most two batch axes: one for the weights' own, and one for the others.
+    types, (images, repeats, rows) = given.types(left[-1]), folded_extent(full, right)
+    batch = [size for size in ((images, images), (repeats, 1)) if size[0] != 1]
+    dims = (*(size for size, _ in batch), rows, full[-1])
+
+    def to_logical(shape: Shape) -> Shape:
+        count = shape[-1] if has_columns else 1
+        return (count,) if math.prod(shape) == count else dims
+
+    bias = None
+    if "bias" in given.forms:
+        shape = to_logical(broadcast_shape("bias", given.forms["bias"].shape, out_shape))
+        bias = MemoryDesc(shape, types.bias, "abx")
+    source = arrange("src", View(None, 0, *src))
+    src_tag = _tag(source, len(dims)) if repeats == 1 or source.is_dense() else None
+    # A single call reads dense weights where they lie.
+    weights_tag = _tag(View(None, 0, *weights), len(dims)) if given.one_call else None
+    desc = MatmulDesc(
+        MemoryDesc(
+            (*dims[:-1], left[-1]), types.src, "any" if source.is_dense() else src_tag or "any"
+        ),
+        MemoryDesc(
+            (*(size for _, size in batch), *right[-2:]), types.weights, weights_tag or "any"
+        ),
+        MemoryDesc(dims, types.dst),
+        bias,
+    )
+    stored = [axis for axis in working_order(right) if full[axis] != 1]
+    regular = (bool(src_tag) and src.dtype == NUMPY_DTYPES[types.src], stored == sorted(stored))
+    attr = given.attr_for(types.dst, out_shape, to_logical)
+    result = Form.dense(out_shape, NUMPY_DTYPES[types.dst])
+    return Description(
+        matmul_for(desc, attr, given.one_call, regular), attr, {"dst": result}, arrange
+    )
+
+
+MATMUL = Function("matmul", {"a": "src", "b": "weights", "bias": "bias"}, _describe)

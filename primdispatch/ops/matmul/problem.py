@@ -1,0 +1,187 @@
+"""The problem of a matrix product."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Mapping
+from typing import Any, Self
+
+import attrs
+import numpy as np
+
+from primdispatch.core.implementation import Conf
+from primdispatch.core.problem import Box, Layout, Tensor, Views
+from primdispatch.core.program import Program
+from primdispatch.core.strides import Shape
+from primdispatch.core.view import View
+from primdispatch.desc.attr import Attr
+from primdispatch.desc.dtypes import NUMPY_DTYPES
+from primdispatch.desc.matmul import MatmulDesc, batch_order
+from primdispatch.desc.memory import MemoryDesc, format_of
+from primdispatch.ops.product import Product, resolved
+from primdispatch.ops.window import tensor_fact, tensor_field
+
+
+@attrs.frozen(kw_only=True, slots=False, cache_hash=True)
+class Matmul(Product):
+    """dst[image, repeat, row] = src[image, repeat, row] @ weights[image], of ic by oc values.
+
+    Images are the batch axes along which the weights vary, and repeats those that share them.
+    """
+
+    operation = "matmul"
+    channel_axis = -1
+
+    desc: MatmulDesc
+    images: int
+    repeats: int
+    rows: int
+    matrices: int  # of weights: one for each image of the whole problem
+    first_matrix: int = 0  # of a band
+
+    @property
+    def extent(self) -> Shape:
+        return (self.images, self.repeats, self.rows)
+
+    @property
+    def rows_per_matrix(self) -> int:
+        return self.repeats * self.rows
+
+    @property
+    def src_shape(self) -> Shape:
+        return (*self.extent, self.ic)
+
+    @property
+    def out_channels(self) -> int:
+        return self.oc
+
+    @property
+    def weights_shape(self) -> Shape:
+        return (self.matrices, self.oc, self.ic, 1, 1, 1)
+
+    @property
+    def terms(self) -> int:
+        return self.ic
+
+    @property
+    def flops(self) -> int:
+        return 2 * self.pixels * self.ic * self.oc
+
+    @property
+    def swaps_weights(self) -> bool:
+        return True
+
+    @property
+    def sizes(self) -> dict[str, int]:
+        """The named arguments that its kernels may read."""
+        return {"ic": self.ic, "oc": self.oc, "first_matrix": self.first_matrix}
+
+    def cut(self, start: Shape, extent: Shape) -> tuple[Box, Self]:
+        (images, repeats, rows), first = extent, self.first_matrix + start[0]
+        band = attrs.evolve(self, images=images, repeats=repeats, rows=rows, first_matrix=first)
+        return tuple(range(at, at + n) for at, n in zip(start, extent, strict=True)), band
+
+    def own_matrices(self, packed: View) -> View:
+        """Of all the packed weights, those of this band's images."""
+        each = packed.size // self.matrices
+        return packed[self.first_matrix * each :][: self.images * each]
+
+    def lower(
+        self, conf: Conf, views: Views, program: Program, compute: Callable[[Views], None]
+    ) -> None:
+        if self.pixels and not views["src"].size:  # a sum of no terms gets one, of zeros
+            zero = program.engine.keep(np.zeros(1, NUMPY_DTYPES[self.src.dtype]))
+            views = {**views, "src": View.of(zero).broadcast_to(self.src_shape)}
+        super().lower(conf, views, program, compute)
+
+    @property
+    def descriptors(self) -> Mapping[str, MemoryDesc]:
+        desc = self.desc
+        tensors = {"src": desc.src, "weights": desc.weights, "bias": desc.bias, "dst": desc.dst}
+        return {role: resolved(tensor, "abx") for role, tensor in tensors.items() if tensor}
+
+    def from_logical(self, role: str, view: View) -> View:
+        return view if role == "weights" else folded(view, self.desc.dst.dims, self.weights.dims)
+
+    def facts(self, attr: Attr, conf: Conf | None) -> dict[str, str]:
+        desc = self.desc
+        sizes = f"{self.images} x {self.rows_per_matrix}x{self.ic}:{self.ic}x{self.oc}"
+        return {
+            "src": tensor_fact(desc.src, self.src),
+            "weights": self.weights_fact(),
+            "dst": tensor_fact(desc.dst, self.dst),
+            "changed": f"batch folded into {sizes}" if len(desc.dst.dims) > 2 else "",
+            "fused": self.fused_fact(attr, desc.bias is not None),
+            "work": self.work_fact(conf),
+        }
+
+    def tuning_fields(self, attr: Attr) -> dict[str, Any]:
+        """Format 1 has the fields of a 1x1 convolution."""
+        size, ones = (1, self.repeats, self.rows), (1, 1, 1)
+        window = {"rank": 2, "in_size": size, "out_size": size, "pad_l": (0, 0, 0)}
+        window |= dict.fromkeys(("kernel", "strides", "dilation"), ones)
+        others = {"batch": self.images, "groups": 1, "padding_mode": "zeros", "algorithm": "auto"}
+        if self.src.layout is Layout.CHANNELS_FIRST:  # it knows a transposed source by its tag
+            others["src"] = tensor_field(attrs.evolve(self.src, dense_as=frozenset()))
+        return super().tuning_fields(attr) | window | others
+
+
+def working_order(weights: Shape) -> tuple[int, ...]:
+    """The result's axes as (images..., repeats..., rows, columns)."""
+    own, shared = batch_order(weights)
+    return (*own, *shared, len(weights) - 2, len(weights) - 1)
+
+
+def folded_extent(result: Shape, weights: Shape) -> Shape:
+    """(images, repeats, rows)."""
+    images, repeats = (math.prod(result[axis] for axis in axes) for axes in batch_order(weights))
+    return (images, repeats, result[-2])
+
+
+def folded(view: View, result: Shape, weights: Shape) -> View:
+    """The view with the result's batch and rows and its own columns, in the working order."""
+    return view.broadcast_to((*result[:-1], view.shape[-1])).transpose(*working_order(weights))
+
+
+def _tensor(matrices: MemoryDesc, desc: MatmulDesc, is_regular: bool) -> Tensor:
+    dims, layout = desc.dst.dims, format_of(matrices)
+    rows, columns = len(dims) - 2, len(dims) - 1
+    stored = list(layout.order if layout else range(len(dims)))
+    tag = matrices.tag if layout else "abcdef"[: len(dims)]
+    wanted = [axis for axis in working_order(desc.weights.dims)[:-1] if dims[axis] != 1]
+    is_regular &= [axis for axis in stored if axis in wanted] == wanted
+    is_regular &= matrices.dims[:-1] == dims[:-1] and matrices.dims[-1] > 0
+    is_transposed = stored[-2:] == [columns, rows] and min(matrices.dims[-2:]) > 1
+    has_repeats = folded_extent(dims, desc.weights.dims)[1] > 1
+    if is_regular and is_transposed and matrices is desc.src and not has_repeats:
+        return Tensor(
+            matrices.dtype, tag, Layout.CHANNELS_FIRST, frozenset([Layout.CHANNELS_FIRST])
+        )
+    is_regular &= matrices.dims[-1] == 1 or stored[-1] == columns
+    dense_as = frozenset([Layout.CHANNELS_LAST] if is_regular else [])
+    return Tensor(matrices.dtype, tag, Layout.CHANNELS_LAST, dense_as)
+
+
+def matmul_for(
+    desc: MatmulDesc,
+    attr: Attr,
+    one_call: bool = False,
+    regular: tuple[bool, bool] = (True, True),
+) -> Matmul:
+    """`regular` is for the source and the destination."""
+    dims = desc.dst.dims
+    images, repeats, rows = folded_extent(dims, desc.weights.dims)
+    p = Matmul(
+        desc=desc,
+        src=_tensor(desc.src, desc, regular[0]),
+        dst=_tensor(desc.dst, desc, regular[1]),
+        weights=desc.weights,
+        one_call=one_call,
+        images=images if all(dims) else 0,
+        repeats=max(1, repeats),
+        rows=max(1, rows),
+        matrices=max(1, images),
+        ic=max(1, desc.src.dims[-1]),
+        oc=max(1, dims[-1]),
+    )
+    return p.with_attr(attr, desc.bias, desc.dst)

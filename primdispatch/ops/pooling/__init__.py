@@ -1,0 +1,1 @@
+"""Pooling: the maximum or the average of each window."""

@@ -1,0 +1,159 @@
+"""A window that slides over images: the geometry that convolutions and pooling share."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Iterable
+from typing import Any, Self, cast
+
+import attrs
+
+from primdispatch.core.problem import Box, Layout, Problem, Tensor
+from primdispatch.core.strides import Shape
+from primdispatch.desc.memory import MemoryDesc, format_of
+from primdispatch.desc.tags import data_tag, parse_tag
+
+Triple = tuple[int, int, int]  # depth, height, width
+
+
+@attrs.frozen(kw_only=True, slots=False, cache_hash=True)
+class Windowed(Problem):
+    """Three spatial axes and one-based dilation. Data is indexed (n, d, h, w, c).
+
+    Along an axis, tap k of output o reads the cell `o * stride - pad_l + k * dilation`.
+    """
+
+    rank: int  # spatial axes of the original; the leading others have size 1
+    batch: int
+    in_size: Triple
+    out_size: Triple
+    kernel: Triple
+    strides: Triple
+    dilation: Triple
+    pad_l: Triple  # negative crops
+    pad_r: Triple  # `out_size` leaves out the cells that no window reaches
+    padding_mode: str = "zeros"
+
+    @functools.cached_property
+    def extent(self) -> Shape:
+        return (self.batch, *self.out_size)
+
+    @functools.cached_property
+    def taps(self) -> int:
+        return math.prod(self.kernel)
+
+    @functools.cached_property
+    def windows(self) -> tuple[range, ...]:
+        """On each axis, the source cells that all outputs together read."""
+        return tuple(self.window(axis, 0, size) for axis, size in enumerate(self.out_size))
+
+    @functools.cached_property
+    def is_padded(self) -> bool:
+        """Whether any window reaches outside the source."""
+        axes = zip(self.windows, self.in_size, strict=True)
+        return any(window.start < 0 or window.stop > size for window, size in axes)
+
+    @property
+    def padding_to_fill(self) -> str | None:
+        return self.padding_mode if self.padding_mode != "zeros" and self.is_padded else None
+
+    @property
+    def sizes(self) -> dict[str, int]:
+        """The named arguments that every kernel over windows may read."""
+        named = {"batch": self.batch, "pixels": self.pixels}
+        for prefix, sizes in (("in", self.in_size), ("out", self.out_size), ("pad", self.pad_l)):
+            named |= {f"{prefix}_{axis}": size for axis, size in zip("dhw", sizes, strict=True)}
+        return named
+
+    def spatial(self, values: Triple) -> tuple[int, ...]:
+        """The values of the axes that the user gave."""
+        return values[3 - self.rank :]
+
+    def span(self, axis: int) -> int:
+        """The cells from the dilated kernel's first tap to its last."""
+        return (self.kernel[axis] - 1) * self.dilation[axis] + 1
+
+    def window(self, axis: int, start: int, count: int) -> range:
+        """The source cells that `count` outputs from `start` read. It may reach into padding."""
+        stride, pad = self.strides[axis], self.pad_l[axis]
+        return range(start * stride - pad, (start + count - 1) * stride - pad + self.span(axis))
+
+    def source_extent(self, extent: Shape) -> Shape:
+        return (extent[0], *(len(self.window(axis, 0, n)) for axis, n in enumerate(extent[1:])))
+
+    def cut(self, start: Shape, extent: Shape) -> tuple[Box, Self]:
+        """Zero padding stays padding. In other modes the cells reach past the source's edges."""
+        windows = cells = [self.window(a, start[a + 1], extent[a + 1]) for a in range(3)]
+        if self.padding_mode == "zeros":
+            cells = [
+                range(min(max(w.start, 0), size), min(max(w.stop, 0), size))
+                for w, size in zip(windows, self.in_size, strict=True)
+            ]
+        pairs = list(zip(windows, cells, strict=True))
+        return (range(start[0], start[0] + extent[0]), *cells), attrs.evolve(
+            self,
+            batch=extent[0],
+            out_size=triple(extent[1:]),
+            in_size=triple(map(len, cells)),
+            pad_l=triple(c.start - w.start if c else len(w) for w, c in pairs),
+            pad_r=triple(w.stop - c.stop if c else 0 for w, c in pairs),
+            padding_mode="zeros",
+        )
+
+    def shifted(self, start: Shape, extent: Shape) -> Self:
+        pad_l = triple(-self.window(axis, start[axis + 1], 1).start for axis in range(3))
+        return attrs.evolve(self, batch=extent[0], out_size=triple(extent[1:]), pad_l=pad_l)
+
+    def window_fact(self) -> str:
+        padding = " ".join(map("{}+{}".format, self.spatial(self.pad_l), self.spatial(self.pad_r)))
+        mode = "" if self.padding_mode == "zeros" else f" ({self.padding_mode})"
+        return (
+            f"kernel {by(self.spatial(self.kernel))}, stride {by(self.spatial(self.strides))}, "
+            f"dilation {by(self.spatial(self.dilation))}, padding {padding}{mode}"
+        )
+
+    def window_fields(self) -> dict[str, Any]:
+        """The geometry's part of `tuning_fields`."""
+        names = ("rank", "batch", "in_size", "out_size", "kernel", "strides", "dilation", "pad_l")
+        return {name: getattr(self, name) for name in (*names, "padding_mode")}
+
+
+def triple(values: Iterable[int], filler: int = 1) -> Triple:
+    """Up to three values, with `filler` in front for the axes that are missing."""
+    return cast(Triple, (filler, filler, filler, *values)[-3:])
+
+
+def by(values: Iterable[object]) -> str:
+    return "x".join(map(str, values))
+
+
+def data_tensor(desc: MemoryDesc, is_regular: bool = True) -> Tensor:
+    """For (n, c, *spatial) data. An irregular array is sliced, broadcast or of another type."""
+    ndim = len(desc.dims)
+    layouts = {
+        parse_tag("axb", ndim): Layout.CHANNELS_LAST,
+        parse_tag("abx", ndim): Layout.CHANNELS_FIRST,
+    }
+    stored = format_of(desc)
+    layout = layouts.get(stored) if stored else Layout.CHANNELS_LAST
+    if layout is None:
+        return Tensor(desc.dtype, desc.tag, None, frozenset())
+    both = desc.dims[1] == 1 or math.prod(desc.dims[2:]) == 1
+    dense_as = frozenset((Layout if both else [layout]) if is_regular else ())
+    return Tensor(desc.dtype, data_tag(ndim - 2, layout is Layout.CHANNELS_LAST), layout, dense_as)
+
+
+def tensor_fact(desc: MemoryDesc, tensor: Tensor | None = None) -> str:
+    """A tensor's line in a report."""
+    tag = tensor.tag if tensor else desc.tag
+    resolved = f"any -> {tag}" if desc.tag == "any" and tag != "any" else tag
+    is_irregular = tensor and tensor.layout and not tensor.dense_as
+    note = ", strided or of another type" if is_irregular else ""
+    return f"{desc.dtype} {by(desc.dims)} {resolved}{note}"
+
+
+def tensor_field(tensor: Tensor) -> object:
+    """A tensor's part of `tuning_fields`. Two spellings of one layout give the same."""
+    dense_as = sorted(layout.value for layout in tensor.dense_as)
+    return (tensor.dtype, tensor.tag if len(dense_as) < 2 else "either", dense_as)

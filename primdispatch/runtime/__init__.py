@@ -1,0 +1,1 @@
+"""From a chosen conf and a caller's arrays to a program."""

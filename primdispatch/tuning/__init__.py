@@ -1,0 +1,1 @@
+"""Timing entries against each other, on data made up for their problem."""

@@ -1,0 +1,171 @@
+"""Data on which an algorithm could show in the answer: a source and weights of each kind."""
+
+import itertools
+import math
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
+
+import numpy as np
+
+from primdispatch.desc.dtypes import FLOATS, NUMPY_DTYPES, Array
+from primdispatch.desc.matmul import MatmulDesc
+from primdispatch.desc.operation import Desc, data_of, prop_kind_of
+from primdispatch.tuning.workload import Workload
+
+_CHUNK = 1 << 18  # values that are made at once
+_WINDOWS_A_SPIKE = 4  # so most windows are clean, and any sample has some beside a spike
+_RAMP_DECADES, _DECADES_A_WINDOW = 12, 4
+_LARGE = 1e6  # the offset, and the top of the ramp
+_INTEGER_WEIGHT = 100  # what a weight of 1 becomes in an integer type
+# The largest value that data of a type gets. It leaves room for the sums.
+_LARGEST = {"f64": 1e100, "f32": 1e30, "bf16": 1e30, "f16": 1e4}
+_LARGEST_INTEGER = 1 << 24  # so that float64 holds the oracle's sums exactly
+_DIGITS = {"f64": 53, "f32": 24, "f16": 11, "bf16": 8}
+
+
+class _Piece(NamedTuple):
+    """A part of the source that is to be made, and what its values must suit."""
+
+    random: np.random.Generator
+    shape: tuple[int, ...]
+    place: Array  # along the diagonal, in windows
+    spike_share: float
+    smallest: float
+    largest: float
+    largest_whole: float  # whose sums are exact
+
+    def uniform(self, low: float = -1.0) -> Array:
+        return self.random.uniform(low, 1, self.shape)
+
+    def ordinary(self) -> Array:
+        """Near 1, or a few units in an integer type."""
+        return self.uniform() * max(1, 4 * self.smallest)
+
+
+def _spikes(piece: _Piece) -> Array:
+    values = piece.ordinary()
+    count = math.ceil(values.size * piece.spike_share)
+    heights = np.minimum(piece.random.choice([1e4, 1e8, np.inf], count), piece.largest)
+    values.flat[piece.random.integers(values.size, size=count)] = heights * (-1) ** np.arange(count)
+    return values
+
+
+def _ramp(piece: _Piece) -> Array:
+    """It falls and rises again and again, so that it is as steep in an image of any size."""
+    top = min(piece.largest, _LARGE)
+    decades = min(_RAMP_DECADES, math.log10(top / piece.smallest))
+    fall = decades - np.abs(piece.place * _DECADES_A_WINDOW % (2 * decades) - decades)
+    return np.asarray(piece.uniform() * top / 10**fall)
+
+
+def _with_holes(values: Array, piece: _Piece) -> Array:
+    """Stripes two windows wide are kept. Those between are wide enough to hold empty windows."""
+    return np.where(piece.place % 6 < 2, values, 0)
+
+
+def _empty_regions(piece: _Piece) -> Array:
+    return _with_holes(100 * piece.uniform(0), piece)
+
+
+def _offset(piece: _Piece) -> Array:
+    return min(_LARGE, piece.largest / 2) + piece.ordinary()
+
+
+def _counts(piece: _Piece) -> Array:
+    return _with_holes(piece.random.integers(0, 4, piece.shape), piece)
+
+
+def _large_whole(piece: _Piece) -> Array:
+    below = piece.random.integers(0, 32, piece.shape)
+    return np.asarray(np.maximum(piece.largest_whole - below, 0))
+
+
+class Kind(NamedTuple):
+    source: Callable[[_Piece], Array]
+    is_whole: bool = False  # this and the next hold for the weights too
+    is_non_negative: bool = False
+
+
+KINDS = {
+    "random": Kind(_Piece.ordinary),
+    "spikes": Kind(_spikes),
+    "ramp": Kind(_ramp),
+    "empty regions": Kind(_empty_regions, is_non_negative=True),
+    "offset": Kind(_offset, is_non_negative=True),
+    "counts": Kind(_counts, is_whole=True, is_non_negative=True),
+    "large whole": Kind(_large_whole, is_whole=True),
+}
+
+
+def fill(workload: Workload, desc: Desc, kind: Kind) -> None:
+    """Replace the source and the weights. In a weights gradient, `dst` has the weights' part."""
+    random = np.random.default_rng(0)
+    src, dst = data_of(desc)
+    if prop_kind_of(desc) == "backward_weights":
+        factors, factor_type, result_type = workload.arrays["dst"], dst.dtype, desc.weights.dtype
+        terms = math.prod(dst.dims) // dst.dims[1]
+    else:
+        factors, factor_type = workload.arrays["weights"], desc.weights.dtype
+        result_type = dst.dtype
+        is_matmul = isinstance(desc, MatmulDesc)
+        terms = src.dims[-1] if is_matmul else math.prod(desc.weights.dims) // dst.dims[1]
+    flat = factors.reshape(-1)
+    for start in range(0, flat.size, _CHUNK):
+        values = _weights(random, min(_CHUNK, flat.size - start), kind, factor_type, terms)
+        flat[start : start + _CHUNK] = _stored(values, factor_type)
+
+    spans, groups = _window(desc)
+    smallest, largest = _range(src.dtype, result_type)
+    sums_digits = _DIGITS["f64" if "f64" in (src.dtype, result_type) else "f32"]
+    whole = min(largest, 2 ** _DIGITS.get(src.dtype, sums_digits), 2**sums_digits // terms)
+    with workload.editing("src") as values:
+        # As (*batch, *space, channel), where a matmul's space is its rows.
+        source = values if isinstance(desc, MatmulDesc) else np.moveaxis(values, 1, -1)
+        spike_share = groups / (_WINDOWS_A_SPIKE * math.prod(spans) * source.shape[-1])
+        for box in _boxes(source):
+            space = np.ogrid[box][-len(spans) :]
+            place = np.asarray(sum(map(np.divide, space, spans)))[..., None]
+            piece = _Piece(random, source[box].shape, place, spike_share, smallest, largest, whole)
+            source[box] = _stored(kind.source(piece), src.dtype)
+
+
+def _weights(random: np.random.Generator, count: int, kind: Kind, dtype: str, terms: int) -> Array:
+    low = 0 if kind.is_non_negative else -1
+    if kind.is_whole:
+        return random.integers(low, 2, count)
+    # Floats give sums that are about as large as the source's values.
+    scale = 1 / terms if kind.is_non_negative else 1 / math.sqrt(terms)
+    return random.uniform(low, 1, count) * (scale if dtype in FLOATS else _INTEGER_WEIGHT)
+
+
+def _window(desc: Desc) -> tuple[tuple[int, ...], int]:
+    """The cells that a window spans along each axis, and the number of groups."""
+    if isinstance(desc, MatmulDesc):
+        return (1,), 1
+    axes = zip(desc.kernel, desc.dilates, strict=True)
+    spans = [(taps - 1) * (gap + 1) + 1 for taps, gap in axes]
+    return tuple(spans), desc.groups
+
+
+def _range(src_type: str, result_type: str) -> tuple[float, float]:
+    """Of the sizes of the source's values, other than 0."""
+    if src_type in FLOATS:
+        largest = min(_LARGEST[src_type], _LARGEST[result_type])
+        return 1 / largest, largest
+    return 1, min(np.iinfo(NUMPY_DTYPES[src_type]).max, _LARGEST_INTEGER)
+
+
+def _stored(values: Array, dtype: str) -> Array:
+    if dtype.startswith("u"):
+        values = np.abs(values)
+    return (values if dtype in FLOATS else np.rint(values)).astype(NUMPY_DTYPES[dtype])
+
+
+def _boxes(data: Array) -> Iterator[tuple[slice, ...]]:
+    """Parts of all axes but the last, which hold about a chunk each."""
+    room, axes = max(1, _CHUNK // data.shape[-1]), []
+    for size in reversed(data.shape[:-1]):
+        step = min(size, room)
+        axes.append([slice(at, min(at + step, size)) for at in range(0, size, step)])
+        room //= step
+    return itertools.product(*reversed(axes))

@@ -1,0 +1,25 @@
+"""Generated NEON code, really run: on an emulated Arm CPU. `tox -e neon` runs this."""
+
+import os
+import subprocess
+from pathlib import Path
+
+import pytest
+from support.arm64 import emulated_python
+
+TESTS = Path(__file__).resolve().parents[1]
+
+
+@pytest.mark.neon
+def test_every_neon_entry_agrees_with_the_oracle(tmp_path):
+    root = Path(os.environ.get("NEON_ROOT", tmp_path / "arm64")).resolve()
+    # None of ours is inherited: settings such as OPENBLAS_CORETYPE describe the real CPU.
+    env = {
+        "PATH": os.environ["PATH"],
+        "PYTHONHOME": str(root / "usr"),
+        "PYTHONNOUSERSITE": "1",
+        "PYTHONPATH": os.pathsep.join(map(str, (TESTS.parent, TESTS))),
+        "PRIMDISPATCH_CACHE_DIR": str(tmp_path / "kernels"),
+    }
+    command = [*emulated_python(root), "-m", "support.neon_check"]
+    assert subprocess.run(command, env=env, timeout=600).returncode == 0
