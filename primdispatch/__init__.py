@@ -10,16 +10,22 @@ _HOMES = (
 
 if TYPE_CHECKING:
     from primdispatch.api.functions import (
+        attention,
         avg_pool,
         conv,
         conv_backward_data,
         conv_backward_weights,
         conv_transpose,
+        group_norm,
+        layer_norm,
         matmul,
         max_pool,
         plan_conv,
         plan_conv_transpose,
         plan_matmul,
+        resize,
+        rms_norm,
+        softmax,
     )
     from primdispatch.api.memory import Memory, reorder
     from primdispatch.api.plan import Plan
@@ -71,16 +77,22 @@ __all__ = [
     "Unimplemented",
     "Verdict",
     "__version__",
+    "attention",
     "avg_pool",
     "conv",
     "conv_backward_data",
     "conv_backward_weights",
     "conv_transpose",
     "explain",
+    "group_norm",
+    "layer_norm",
     "matmul",
     "max_pool",
     "plan_conv",
     "plan_conv_transpose",
     "plan_matmul",
     "reorder",
+    "resize",
+    "rms_norm",
+    "softmax",
 ]

@@ -29,6 +29,7 @@ from primdispatch.runtime.binding import Binding
 NO_OPERANDS = ()
 PER_RUN = ("operands", "out")
 
+_OPTIONAL_ROLES = ("bias", "scale", "shift", "mask")
 _BOUND_BYTES = 256 << 10  # with the kernel that it may be the last to keep alive
 _IMMUTABLE = frozenset((type(None), bool, int, float, str, Eltwise, Sum, Binary))
 
@@ -80,7 +81,7 @@ def split(function: Function, arguments: dict[str, Any]) -> tuple[dict[str, Any]
             )
             if type(source) is DeviceArray:
                 fields = fields | {"engine": foreign.engine_of(name, source, fields.get("engine"))}
-        elif value is not None or role != "bias":
+        elif value is not None or role not in _OPTIONAL_ROLES:
             arrays[role] = foreign.as_operand(name, value, fields.get("engine"))
     return arrays, keywords, fields
 

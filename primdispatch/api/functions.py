@@ -6,14 +6,18 @@ from typing import Any
 
 from primdispatch.api.binder import NO_OPERANDS, run_once
 from primdispatch.api.plan import Plan, plan_for
+from primdispatch.ops.attention import ATTENTION
 from primdispatch.ops.convolution.arguments import (
     BACKWARD_DATA,
     BACKWARD_WEIGHTS,
     CONV,
     CONV_TRANSPOSE,
 )
+from primdispatch.ops.group_norm import GROUP_NORM
+from primdispatch.ops.lines import LAYER_NORM, RMS_NORM, SOFTMAX
 from primdispatch.ops.matmul.arguments import MATMUL
 from primdispatch.ops.pooling.arguments import AVG_POOL, MAX_POOL
+from primdispatch.ops.resize import RESIZE
 
 
 def conv(
@@ -180,6 +184,115 @@ def avg_pool(
     [[[3.0]]]
     """
     return run_once(AVG_POOL, locals())
+
+
+def resize(
+    src: Any,
+    size: Any = None,
+    *,
+    scale_factor: Any = None,
+    mode: str = "nearest",
+    align_corners: bool = False,
+    layout: str | None = None,
+    operands: Any = NO_OPERANDS,
+    out: Any = None,
+    **attr: Any,
+) -> Any:
+    """PyTorch's `interpolate`, in the modes "nearest", "nearest-exact" and "linear".
+
+    >>> resize([[[0, 4]]], scale_factor=2, mode="linear").tolist()
+    [[[0.0, 1.0, 3.0, 4.0]]]
+    """
+    return run_once(RESIZE, locals())
+
+
+def softmax(
+    src: Any,
+    axis: int = -1,
+    *,
+    log: bool = False,
+    operands: Any = NO_OPERANDS,
+    out: Any = None,
+    **attr: Any,
+) -> Any:
+    """exp(src), over its sum along `axis`. With `log`, the logarithm of that.
+
+    >>> softmax([1000.0, 1000.0]).tolist()
+    [0.5, 0.5]
+    """
+    return run_once(SOFTMAX, locals())
+
+
+def layer_norm(
+    src: Any,
+    normalized_shape: Any = None,
+    weight: Any = None,
+    bias: Any = None,
+    *,
+    eps: float = 1e-5,
+    operands: Any = NO_OPERANDS,
+    out: Any = None,
+    **attr: Any,
+) -> Any:
+    """Mean 0 and variance 1 over the last axis, or the last that have `normalized_shape`.
+
+    >>> layer_norm([1.0, 3.0], weight=[10, 10], eps=0).tolist()
+    [-10.0, 10.0]
+    """
+    return run_once(LAYER_NORM, locals())
+
+
+def rms_norm(
+    src: Any,
+    normalized_shape: Any = None,
+    weight: Any = None,
+    *,
+    eps: float = 1e-6,
+    operands: Any = NO_OPERANDS,
+    out: Any = None,
+    **attr: Any,
+) -> Any:
+    """`src` over the root of its mean square, along the axes of `layer_norm`."""
+    return run_once(RMS_NORM, locals())
+
+
+def group_norm(
+    src: Any,
+    num_groups: int,
+    weight: Any = None,
+    bias: Any = None,
+    *,
+    eps: float = 1e-5,
+    layout: str | None = None,
+    operands: Any = NO_OPERANDS,
+    out: Any = None,
+    **attr: Any,
+) -> Any:
+    """Mean 0 and variance 1 over each group of an image's channels.
+
+    With as many groups as channels it is the instance norm.
+    """
+    return run_once(GROUP_NORM, locals())
+
+
+def attention(
+    query: Any,
+    key: Any,
+    value: Any,
+    attn_mask: Any = None,
+    *,
+    is_causal: bool = False,
+    scale: float | None = None,
+    operands: Any = NO_OPERANDS,
+    out: Any = None,
+    **attr: Any,
+) -> Any:
+    """PyTorch's `scaled_dot_product_attention`, on arrays of (..., head, position, channel).
+
+    >>> attention([[1.0]], [[5.0], [5.0]], [[0.0], [2.0]]).tolist()
+    [[1.0]]
+    """
+    return run_once(ATTENTION, locals())
 
 
 def conv_backward_data(

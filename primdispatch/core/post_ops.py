@@ -1,8 +1,9 @@
 """The post-op formulas, written once over a few operations that each executor supplies."""
 
+import abc
 import math
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any, Literal, Protocol
+from typing import Any, Literal
 
 import attrs
 
@@ -10,20 +11,37 @@ import attrs
 # value, one per channel, or one per output.
 Reach = Literal["none", "dst", "scalar", "channel", "full"]
 
+_LONG = {"elu", "tanh", "sigmoid", "silu", "gelu", "gelu_tanh", "softplus", "mish"}
+_LONG |= {"exp", "log", "erf"}
+# Beyond these, no f64 tells the normal distribution's tail from 0, or tanh from 1.
+_NORMAL_END, _TANH_END = 40.0, 20.0
 
-class Math(Protocol):
+
+class Math(abc.ABC):
     """Operations on an executor's values, which also have + - * / and comparisons.
 
     Where `x` is NaN, every result is NaN.
     """
 
+    @abc.abstractmethod
     def select(self, condition: Any, then: Any, otherwise: Any) -> Any: ...
+
+    @abc.abstractmethod
     def at_least(self, x: Any, bound: Any) -> Any: ...
+
+    @abc.abstractmethod
     def at_most(self, x: Any, bound: Any) -> Any: ...
-    def exp(self, x: Any) -> Any: ...
-    def expm1(self, x: Any) -> Any: ...
-    def tanh(self, x: Any) -> Any: ...
-    def erfc(self, x: Any) -> Any: ...
+
+    @abc.abstractmethod
+    def function(self, name: str, x: Any) -> Any:
+        """C's fabs, rint, sqrt, exp, expm1, log, tanh, erf or erfc."""
+
+    def logistic(self, x: Any, slope: Any, height: Any) -> Any:
+        return height / (1.0 + self.function("exp", -(x * slope)))
+
+    def normal_tail(self, x: Any) -> Any:
+        """The share of the normal distribution that lies above `x`, which is not negative."""
+        return self.function("erfc", x * math.sqrt(0.5)) * 0.5
 
 
 @attrs.frozen
@@ -39,20 +57,35 @@ class Formula:
     @property
     def is_long(self) -> bool:
         """Whether it takes tens of instructions rather than a few."""
-        return self.function in ("elu", "tanh", "sigmoid", "silu", "gelu", "gelu_tanh")
+        return self.function in _LONG
 
 
 def _clip(m: Math, x: Any, low: Any, high: Any) -> Any:
     return m.at_most(m.at_least(x, low), high)
 
 
-def _sigmoid(m: Math, x: Any) -> Any:
-    return 1.0 / (1.0 + m.exp(-x))
+def _gelu(m: Math, x: Any) -> Any:
+    size = m.at_most(m.function("fabs", x), _NORMAL_END)
+    return m.at_least(x, 0.0) - size * m.normal_tail(size)
 
 
 def _gelu_tanh(m: Math, x: Any) -> Any:
     # (1 + tanh u) / 2 is sigmoid(2u), which does not cancel for negative u.
-    return x * _sigmoid(m, x * (1.0 + 0.044715 * x * x) * (2 * math.sqrt(2 / math.pi)))
+    return m.logistic(x * (1.0 + 0.044715 * x * x), 2 * math.sqrt(2 / math.pi), x)
+
+
+def _softplus(m: Math, x: Any) -> Any:
+    small = m.function("exp", -m.function("fabs", x))
+    rounded = small + 1.0  # the quotient makes up for what this loses
+    log = m.select(rounded > 1.0, m.function("log", rounded) * small / (rounded - 1.0), small)
+    return m.at_least(x, 0.0) + log
+
+
+def _mish(m: Math, x: Any) -> Any:
+    # tanh(log(1 + e)) is n / (n + 2), with n = e * (e + 2).
+    power = m.function("exp", m.at_most(x, _TANH_END))
+    grown = power * (power + 2.0)
+    return x * (grown / (grown + 2.0))
 
 
 _UNARY: dict[str, Callable[[Math, Any, Any, Any], Any]] = {
@@ -61,14 +94,23 @@ _UNARY: dict[str, Callable[[Math, Any, Any, Any], Any]] = {
     "leaky_relu": lambda m, x, a, b: m.select(x > 0.0, x, x * a),
     "clip": _clip,
     "linear": lambda m, x, a, b: x * a + b,
-    "elu": lambda m, x, a, b: m.select(x > 0.0, x, m.expm1(x) * a),
-    "tanh": lambda m, x, a, b: m.tanh(x),
-    "sigmoid": lambda m, x, a, b: _sigmoid(m, x),
-    "silu": lambda m, x, a, b: x * _sigmoid(m, x * a),
+    "elu": lambda m, x, a, b: m.select(x > 0.0, x, m.function("expm1", x) * a),
+    "tanh": lambda m, x, a, b: m.function("tanh", x),
+    "sigmoid": lambda m, x, a, b: m.logistic(x, 1.0, 1.0),
+    "silu": lambda m, x, a, b: m.logistic(x, a, x),
     "hardswish": lambda m, x, a, b: x * _clip(m, x * a + b, 0.0, 1.0),
     "hardsigmoid": lambda m, x, a, b: _clip(m, x * a + b, 0.0, 1.0),
-    "gelu": lambda m, x, a, b: x * 0.5 * m.erfc(x * -math.sqrt(0.5)),
+    "gelu": lambda m, x, a, b: _gelu(m, x),
     "gelu_tanh": lambda m, x, a, b: _gelu_tanh(m, x),
+    "softplus": lambda m, x, a, b: _softplus(m, x),
+    "mish": lambda m, x, a, b: _mish(m, x),
+    "abs": lambda m, x, a, b: m.function("fabs", x),
+    "square": lambda m, x, a, b: x * x,
+    "round": lambda m, x, a, b: m.function("rint", x),
+    "sqrt": lambda m, x, a, b: m.function("sqrt", x),
+    "exp": lambda m, x, a, b: m.function("exp", x),
+    "log": lambda m, x, a, b: m.function("log", x),
+    "erf": lambda m, x, a, b: m.function("erf", x),
 }
 
 # In min and max, a NaN on either side gives NaN.

@@ -24,6 +24,9 @@ ELTWISE_DEFAULTS: dict[str, tuple[float, ...]] = {
     "hardsigmoid": (1 / 6, 0.5),
     "gelu": (),
     "gelu_tanh": (),
+    "softplus": (),
+    "mish": (),
+    **dict.fromkeys(("abs", "round", "square", "sqrt", "exp", "log", "erf"), ()),
 }
 BINARY_OPS = ("add", "sub", "mul", "div", "min", "max", "prelu")
 MAX_POST_OPS = 32

@@ -12,6 +12,7 @@ from primdispatch.backends.gpu.device import Unavailable
 from primdispatch.backends.gpu.engine import GpuEngine
 from primdispatch.core.implementation import Conf, Target
 from primdispatch.core.problem import Problem
+from primdispatch.core.program import Engine
 from primdispatch.core.reason import Reason, Refusal, heuristic, unsupported
 from primdispatch.desc.attr import Attr
 from primdispatch.dispatch import acl, entries
@@ -28,6 +29,7 @@ from primdispatch.runtime.bands import (
 from primdispatch.runtime.primitive import Primitive
 from primdispatch.units import duration, size
 
+_LEAST_GENERATED_COPY = 2048  # in a single call; NumPy copies fewer before a launch has begun
 MARGIN = 1.05  # a later entry must be this much faster to displace an earlier one
 
 
@@ -104,7 +106,9 @@ def _accepted(entry: Entry, p: Problem, conf: Conf, target: Target, attr: Attr) 
         fix = f"pass max_scratch={least}"
         reasons.append(unsupported("scratch", least, budget, message=message, fix=fix))
     threads = min(threads_of(attr), core_budget())
-    engine = GpuEngine(attr.engine) if attr.engine and target.gpu else Cpu(entry.isa, threads)
+    engine: Engine = Cpu(entry.isa, threads, _LEAST_GENERATED_COPY if p.one_call else 0)
+    if attr.engine and target.gpu:
+        engine = GpuEngine(attr.engine)
     primitive = Primitive(entry.name, p, conf, target, engine, threads, budget)
     seconds = conf.seconds(p, target) + target.seconds(staging_work(staged, bands, target))
     return Candidate(entry, tuple(reasons), (), primitive, seconds, bool(staged))

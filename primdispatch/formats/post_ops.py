@@ -11,9 +11,9 @@ from primdispatch.formats import grammar
 from primdispatch.formats.grammar import filled, masked, number
 
 _RENAMED = {"logistic": "sigmoid", "swish": "silu", "gelu_erf": "gelu", "clip_v2": "clip"}
-_NAMES = ("sum", *ELTWISE_DEFAULTS, *_RENAMED, "abs", "bounded_relu", *BINARY_OPS)
+_NAMES = ("sum", *ELTWISE_DEFAULTS, *_RENAMED, "bounded_relu", *BINARY_OPS)
 _LACKING = (
-    *("dw", "exp", "log", "mish", "pow", "round", "soft_relu", "sqrt", "square", "srelu"),
+    *("dw", "pow", "soft_relu", "srelu"),
     *("eq", "ge", "gt", "le", "lt", "mul_inplace", "ne", "select"),
 )
 # benchdnn takes a missing alpha or beta as 0. These names are ours alone, and keep our defaults.
@@ -70,8 +70,6 @@ def _activation(name: str, fields: list[str]) -> list[Eltwise]:
     alpha, beta, scale = map(number, filled(fields, "0", "0", "1"))
     if name == "bounded_relu":
         activation = Eltwise("clip", 0, alpha)
-    elif name == "abs":
-        activation = Eltwise("relu", -1)
     else:
         name = _RENAMED.get(name, name)
         # oneDNN ignores the values that a function does not take, and frameworks do pass some.

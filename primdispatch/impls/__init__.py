@@ -2,19 +2,25 @@
 
 from primdispatch.core.implementation import Algorithm
 from primdispatch.impls import (
+    attention,
     col2im_gemm,
     depthwise,
+    elementwise,
     fft,
     gemv,
     grouped,
     im2col_gemm,
     indirect_gemm,
     matmul_gemm,
+    norms,
     on_gpu,
     planar,
     pointwise,
     pooling,
+    reduction,
     reference,
+    resize,
+    softmax,
     subpixel,
     weights_gradient,
     winograd,
@@ -65,6 +71,13 @@ LISTS: dict[tuple[str, str], tuple[Algorithm, ...]] = {
     ("matmul", "gpu"): on_gpu.MATMUL,
     ("weights_gradient", "cpu"): WEIGHTS_GRADIENT,
     ("pooling", "cpu"): POOLING,
+    ("resize", "cpu"): resize.ALGORITHMS,
+    ("softmax", "cpu"): softmax.ALGORITHMS,
+    ("layer_norm", "cpu"): norms.LAYER_NORM,
+    ("group_norm", "cpu"): norms.GROUP_NORM,
+    ("reduction", "cpu"): reduction.ALGORITHMS,
+    ("elementwise", "cpu"): elementwise.ALGORITHMS,
+    ("attention", "cpu"): attention.ALGORITHMS,
 }
 
 

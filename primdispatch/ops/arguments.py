@@ -18,6 +18,7 @@ from primdispatch.desc.dtypes import type_name
 from primdispatch.desc.memory import MAX_ELEMENTS
 from primdispatch.desc.post_ops import Binary, broadcast_shape
 from primdispatch.errors import InvalidArguments
+from primdispatch.ops.axes import Axes
 from primdispatch.ops.types import Magnitudes, Types, check_quantised_result, types_of
 
 
@@ -30,6 +31,7 @@ class Arguments(NamedTuple):
     one_call: bool
     magnitudes: Magnitudes | None = None
     wide_operands: bool = False  # a plan expects those of unknown type as f32, not as its result
+    result: Form | None = None  # where a graph has decided how the result is stored
 
     def types(self, terms: int) -> Types:
         """The types to compute in, for sums of that many terms."""
@@ -37,6 +39,10 @@ class Arguments(NamedTuple):
         assert src and weights  # noqa: PT018
         largest_sum = self.magnitudes.largest_sum(terms) if self.magnitudes else None
         return types_of(src.dtype, weights.dtype, bias and bias.dtype, self.attr, largest_sum)
+
+    def result_tag(self, axes: Axes, src_tag: str) -> str:
+        """The tag of an image that is computed from one with `src_tag`."""
+        return axes.stored(self.result, "f32")[0] if self.result else src_tag
 
     def result_type(self, default: str) -> str:
         """For an operation without weights."""

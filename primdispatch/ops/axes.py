@@ -52,20 +52,12 @@ class Axes:
         return self.letters.index(tag[-1]) - len(self.letters)
 
 
-def spatial_rank(shape: Shape, layout: Any, per_axis: Sequence[Any]) -> int:
-    """The spatial axes of data, where no weights tell: by the layout, or by a size for each.
-
-    Failing both, the data has a batch axis.
-    """
-    ranks = [len(sizes) for sizes in per_axis if checks.is_sequence(sizes)]
-    if isinstance(layout, str) and not layout.lower().startswith("channels"):
-        ranks.insert(0, len(layout) - 2)
-    rank = ranks[0] if ranks else len(shape) - 2
-    if not 1 <= rank <= 3:
-        raise InvalidArguments(
-            f"src {shape} must have channels and 1 to 3 spatial axes, not {rank}"
-        )
-    return rank
+def axis_number(name: str, axis: Any, shape: Shape) -> int:
+    """An axis of that shape, which may be counted from the end, as a number from 0."""
+    number = checks.integer(name, axis)
+    if not -len(shape) <= number < len(shape):
+        raise InvalidArguments(f"{name} is {number}, but src has shape {shape}")
+    return number % len(shape)
 
 
 def data_axes(layout: Any, rank: int, name: str, shape: Shape, cause: str) -> Axes:

@@ -11,9 +11,11 @@ import attrs
 import numpy as np
 
 from primdispatch.core.epilogue import Epilogue, Result, given, lower, quantisation_of
-from primdispatch.core.problem import Problem, Role
+from primdispatch.core.implementation import Conf
+from primdispatch.core.problem import Layout, Problem, Role, Tensor
 from primdispatch.core.strides import Shape
 from primdispatch.core.types import Arithmetic, arithmetic_for
+from primdispatch.core.view import View
 from primdispatch.desc.attr import Attr
 from primdispatch.desc.dtypes import NUMPY_DTYPES, Array
 from primdispatch.desc.quantisation import check_zero_point
@@ -38,6 +40,15 @@ class Fused(Problem):
     def out_channels(self) -> int: ...
 
     @property
+    def dst_shape(self) -> Shape:
+        return (*self.extent, self.out_channels)
+
+    @property
+    def sizes(self) -> dict[str, int]:
+        """The named arguments that its kernels may read."""
+        return {"channels": self.out_channels}
+
+    @property
     def is_integer(self) -> bool:
         """Whether the values that reach the epilogue are exact sums of bytes' products."""
         return False
@@ -58,7 +69,7 @@ class Fused(Problem):
 
     @functools.cached_property
     def roles(self) -> Mapping[str, Role]:
-        result = Role((*self.extent, self.out_channels), self.dst.dtype, "dst", like=self.dst)
+        result = Role(self.dst_shape, self.dst.dtype, "dst", like=self.dst)
         return self.inputs | self.epilogue.roles(result, self.epilogue_dtype)
 
     def with_epilogue(self, attr: Attr, dims: Shape) -> Self:
@@ -79,6 +90,14 @@ class Fused(Problem):
         names, dtype = (name for name in values if name in self.roles), self.epilogue_dtype
         return {name: np.array(values[name], NUMPY_DTYPES[dtype], ndmin=1) for name in names}
 
+    def facts(self, attr: Attr, conf: Conf | None) -> dict[str, str]:
+        return {
+            "src": self.src.dtype,
+            "dst": self.dst.dtype,
+            "fused": self.fused_fact(attr),
+            "work": f"{self.flops / 1e6:,.1f} MFLOP in {self.arithmetic.name}",
+        }
+
     def fused_fact(self, attr: Attr, has_bias: bool = False) -> str:
         """What follows the operation, in the order of the formula."""
         scales = list(given(attr, "src_scale", "weights_scale"))
@@ -96,6 +115,15 @@ class Fused(Problem):
             "dst": tensor_field(self.dst),
             "steps": [(f.function, f.reach, f.dtype) for f in self.epilogue.formulas],
         }
+
+
+def plain_tensor(view: View, shape: Shape, dtype: str) -> Tensor:
+    """For an array that a problem indexes with that shape, and wants with that type."""
+    own = view.reshaped(shape) if view.dtype == NUMPY_DTYPES[dtype] else None
+    is_pitched = own is not None and own.pitch is not None
+    return Tensor(
+        dtype, "", Layout.CHANNELS_LAST, frozenset([Layout.CHANNELS_LAST] if is_pitched else [])
+    )
 
 
 def check_result_type(name: str, dtype: str, attr: Attr) -> None:

@@ -28,11 +28,11 @@ class Windowed(Problem):
     batch: int
     in_size: Triple
     out_size: Triple
-    kernel: Triple
-    strides: Triple
-    dilation: Triple
-    pad_l: Triple  # negative crops
-    pad_r: Triple  # `out_size` leaves out the cells that no window reaches
+    kernel: Triple = (1, 1, 1)
+    strides: Triple = (1, 1, 1)
+    dilation: Triple = (1, 1, 1)
+    pad_l: Triple = (0, 0, 0)  # negative crops
+    pad_r: Triple = (0, 0, 0)  # `out_size` leaves out the cells that no window reaches
     padding_mode: str = "zeros"
 
     @functools.cached_property

@@ -75,7 +75,10 @@ class Primitive:
             program.steps += self._in_bands(views, staged, program)
 
     def _small(self, view: View, role: Role, program: Program) -> View:
-        view, dtype = view.reshape(-1).broadcast_to(role.shape), NUMPY_DTYPES[role.dtype]
+        dtype = NUMPY_DTYPES[role.dtype]
+        view = (view.reshaped((-1,)) or program.copied(view, dtype).reshape(-1)).broadcast_to(
+            role.shape
+        )
         suits = view.dtype == dtype and view.is_dense() and not view.offset % self.engine.alignment
         return view if suits else program.copied(view, dtype)
 

@@ -40,7 +40,8 @@ def test_activations_on_ordinary_and_extreme_values(entry, activation):
     for dtype in ("float32", "float64") if entry.endswith("numpy") else ("float32",):
         x = np.concatenate([ORDINARY, -ORDINARY, EXTREME, -EXTREME]).astype(dtype)
         y = through(entry, x, [pdx.Eltwise(*activation)])
-        assert_each_close(y, oracle.post_op(name, x, *parameters))
+        with np.errstate(over="ignore"):
+            assert_each_close(y, oracle.post_op(name, x, *parameters).astype(dtype))
 
 
 @each_executor
@@ -51,7 +52,7 @@ def test_activations_reach_their_limits_at_infinity(entry, name):
 
 
 @each_executor
-@pytest.mark.parametrize("name", ["elu", "tanh", "silu", "gelu", "gelu_tanh"])
+@pytest.mark.parametrize("name", ["elu", "tanh", "silu", "gelu", "gelu_tanh", "mish", "erf"])
 def test_activations_keep_their_relative_accuracy_near_zero(entry, name):
     x = (np.geomspace(1e-20, 0.5, 80) * [[1], [-1]]).ravel().astype("float32")
     np.testing.assert_allclose(through(entry, x, [name]), oracle.post_op(name, x), rtol=2e-5)

@@ -166,6 +166,15 @@ ELTWISE = {
     "hardsigmoid": lambda x, a=1 / 6, b=0.5: np.clip(a * x + b, 0, 1),
     "gelu": lambda x: x / 2 * (1 + _erf(x / math.sqrt(2))),
     "gelu_tanh": lambda x: x / 2 * (1 + np.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x**3))),
+    "softplus": lambda x: np.logaddexp(0, x),
+    "mish": lambda x: x * np.tanh(np.logaddexp(0, x)),
+    "abs": np.abs,
+    "round": np.rint,
+    "square": np.square,
+    "sqrt": np.sqrt,
+    "exp": np.exp,
+    "log": np.log,
+    "erf": _erf,
 }
 BINARY = {
     "add": np.add,
@@ -184,7 +193,8 @@ def post_op(name, x, *arguments):
         return (ELTWISE | BINARY)[name](np.asarray(x, np.float64), *arguments)
 
 
-TRANSCENDENTAL = ("elu", "tanh", "sigmoid", "silu", "gelu", "gelu_tanh")
+TRANSCENDENTAL = ("elu", "tanh", "sigmoid", "silu", "gelu", "gelu_tanh", "softplus", "mish")
+TRANSCENDENTAL += ("exp", "log", "erf")
 
 
 def post_op_f32(name, x, *arguments):

@@ -142,6 +142,8 @@ def run(program, buffers):
         values, spec = buffer.view(NUMPY_DTYPES[parameter.dtype]), parameter.tensor_map
         arguments.append(_Map(values, spec) if spec else _Pointers(values))
     library = SimpleNamespace(exp=np.exp, expm1=np.expm1, tanh=np.tanh, erfc=scipy.special.erfc)
+    library.sqrt, library.log, library.erf = np.sqrt, np.log, scipy.special.erf
+    library.rint = np.rint
     library.float2int_rn = _nearest_int
     scope = {"libdevice": library}
     exec(program.text.partition("@triton.jit")[2], scope)

@@ -11,6 +11,7 @@ import attrs
 import numpy as np
 
 from primdispatch.backends.cpu.jit.pool import Launches
+from primdispatch.backends.cpu.kernels.strided import copying
 from primdispatch.backends.cpu.kernels.transpose import transposing
 from primdispatch.backends.numpy import team
 from primdispatch.backends.numpy.blas import blas_threads
@@ -33,11 +34,15 @@ Part = Callable[..., None]
 class Cpu:
     isa: Isa | None  # for the copies; with none, NumPy makes them
     threads: int
+    least_generated: int = 0  # the elements of the smallest copy that is worth compiling
 
     alignment = 1
 
     def copy(self, target: View, source: View) -> list[Step]:
-        launch = transposing(self.isa, self.threads, target, source) if self.isa else None
+        launch = None
+        if self.isa and target.size >= self.least_generated:
+            launch = transposing(self.isa, self.threads, target, source)
+            launch = launch or copying(self.isa, self.threads, target, source)
         return [launch or copy_call(target, source)]
 
     def pack(self, packing: Packing, weights: View, packed: View) -> list[Step]:

@@ -22,7 +22,8 @@ class Dialect:
     narrow: str = "(int)({0})"
     real: str = "{0}f"
     infinity: str
-    function: str  # the name of exp, expm1, tanh or erfc
+    function: str  # from the name in C, such as exp
+    absolute: str = "fabs"
     long: str = ""  # the 64-bit integer
     declaration: str = "{type} {name} = {value};"
     loop: str = "for ({type} {name} = {start}; {name} < {stop}; {name} += {step})"
@@ -157,6 +158,7 @@ CUDA = CDialect(
     long="long long",
     infinity="__int_as_float(0x7f800000)",
     function="{0}f",
+    absolute="fabsf",
     prelude=(
         "typedef unsigned char uchar;\ntypedef unsigned short ushort;\ntypedef unsigned int uint;"
     ),
@@ -208,6 +210,7 @@ TRITON = Dialect(
     real="{0}",
     infinity='float("inf")',
     function="libdevice.{0}",
+    absolute="tl.abs",
     declaration="{name} = {value}",
     loop="for {name} in tl.range({start}, {stop}, {step}{options})",
     block=(":", ""),

@@ -11,7 +11,7 @@ from primdispatch.backends.gpu.c_writer import CWriter
 from primdispatch.backends.gpu.indices import ALWAYS, Flag, Index
 from primdispatch.backends.gpu.layer import Layer
 from primdispatch.backends.gpu.writer import Writer
-from primdispatch.core.post_ops import Formula, apply_formulas
+from primdispatch.core.post_ops import Formula, Math, apply_formulas
 
 
 def _operator(symbol: str, reflected: bool = False) -> Any:
@@ -25,10 +25,6 @@ def _operator(symbol: str, reflected: bool = False) -> Any:
 
 def _comparison(symbol: str) -> Any:
     return lambda self, other: f"{self.name} {symbol} {self.math.text(other)}"
-
-
-def _function(name: str) -> Any:
-    return lambda self, x: self.named(f"{self.k.dialect.function.format(name)}({x.name})")
 
 
 @attrs.frozen
@@ -47,10 +43,13 @@ class _Real:
 
 
 @attrs.frozen
-class _Math:
+class _Math(Math):
     k: Writer
 
-    exp, expm1, tanh, erfc = map(_function, ("exp", "expm1", "tanh", "erfc"))
+    def function(self, name: str, x: _Real) -> _Real:
+        dialect = self.k.dialect
+        spelt = dialect.absolute if name == "fabs" else dialect.function.format(name)
+        return self.named(f"{spelt}({x.name})")
 
     def named(self, text: str) -> _Real:
         return _Real(self, self.k.declare("const float", "t", text))

@@ -1,11 +1,12 @@
 """Bias and post-ops on NumPy arrays."""
 
+import importlib
 from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 
-from primdispatch.core.post_ops import Formula, apply_formulas
+from primdispatch.core.post_ops import Formula, Math, apply_formulas
 from primdispatch.core.problem import Views
 from primdispatch.core.program import Call
 from primdispatch.core.types import S32_MAX, converted
@@ -21,19 +22,19 @@ _SHORT_PASSES, _LONG_PASSES = 4, 24  # that take as long as a formula does
 _SHORT_RUN, _LONG_ROW = 32, 1 << 14
 
 
-class NumpyMath:
-    select = staticmethod(np.where)
-    at_least = staticmethod(np.maximum)
-    at_most = staticmethod(np.minimum)
-    exp = staticmethod(np.exp)
-    expm1 = staticmethod(np.expm1)
-    tanh = staticmethod(np.tanh)
+class NumpyMath(Math):
+    def select(self, condition: Any, then: Any, otherwise: Any) -> Any:
+        return np.where(condition, then, otherwise)
 
-    @staticmethod
-    def erfc(x: Any) -> Any:
-        from scipy.special import erfc
+    def at_least(self, x: Any, bound: Any) -> Any:
+        return np.maximum(x, bound)
 
-        return erfc(x)
+    def at_most(self, x: Any, bound: Any) -> Any:
+        return np.minimum(x, bound)
+
+    def function(self, name: str, x: Any) -> Any:
+        module = importlib.import_module("scipy.special") if name.startswith("erf") else np
+        return getattr(module, name)(x)
 
 
 def finish(p: Fused, sums: Array, bias: Array | None, dst: Array, *operands: Array) -> None:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import math
 from collections.abc import Iterator
 
@@ -13,11 +12,14 @@ from primdispatch.backends.cpu.jit.builder import Builder, Lanes, Var
 from primdispatch.backends.cpu.jit.values import Int, Ptr
 from primdispatch.backends.cpu.jit.vectors import Vec
 from primdispatch.backends.cpu.kernels.epilogue import VectorEpilogue
-from primdispatch.backends.cpu.kernels.executor import GeneratedExecutor, problem_values
-from primdispatch.backends.cpu.kernels.pixels import channel_runs, cut_pixels, own_pixels
+from primdispatch.backends.cpu.kernels.executor import problem_values
+from primdispatch.backends.cpu.kernels.pixels import (
+    RUN,
+    channel_runs,
+    own_pixels,
+    pixel_conf,
+)
 from primdispatch.backends.cpu.kernels.tasks import positions_from
-from primdispatch.core.cost import Work
-from primdispatch.core.counting import round_up
 from primdispatch.core.implementation import Conf, Target
 from primdispatch.core.problem import Views
 from primdispatch.core.reason import Refusal
@@ -26,8 +28,7 @@ from primdispatch.core.view import View
 from primdispatch.host.isa import Isa
 from primdispatch.ops.pooling.problem import Pooling, Spans
 
-_VECTORS = 4  # of channels at once
-_FLOPS_PER_VALUE = 6  # at the peak, that take as long as loading and combining one does
+_INSTRUCTIONS = 3  # to load and combine a vector
 
 
 @attrs.frozen
@@ -49,7 +50,7 @@ class PoolingKernel:
                 counts.append(k.load_int(span + 1))
                 divisor *= k.load_int(span + 2)
             window = k.array("src", self.dtype) + cell * k.arg("src_pitch")
-            for channel, vectors, lanes in channel_runs(k, _VECTORS):
+            for channel, vectors, lanes in channel_runs(k):
                 totals = self._pooled(k, window + channel, counts, vectors, lanes)
                 for n, total in enumerate(totals):
                     value = total if self.is_max else total / k.as_floats(divisor)
@@ -76,7 +77,7 @@ class PoolingKernel:
 
 
 def _values(p: Pooling, views: Views) -> dict[str, int]:
-    values = {**problem_values(p, views), "channels": p.channels}
+    values = dict(problem_values(p, views))
     cell = values["src_pitch"]
     for axis in reversed(range(3)):
         values[f"step_{'dhw'[axis]}"] = cell * p.dilation[axis]
@@ -95,15 +96,5 @@ def init_conf(p: Pooling, target: Target) -> Conf | Refusal:
     if p.kind == "average" and (reasons := tuple(running_sum_refusals(longest_sum, F32))):
         return reasons
     kernel = PoolingKernel(target.isa, p.kind == "max", p.src.dtype, VectorEpilogue.of(p))
-    values = p.pixels * round_up(p.channels, target.isa.lanes)
-    cut = functools.partial(cut_pixels, p.channels * p.taps)
-    return Conf(
-        summary=f"{_VECTORS * target.isa.lanes} channels at once",
-        executor=GeneratedExecutor(kernel, cut, reversible=True, values=_values, tables=_tables),
-        work=Work(
-            flops=values * (_FLOPS_PER_VALUE * p.taps + 2 * kernel.epilogue.operations),
-            bytes=target.waiting_bytes(p.data_bytes),
-            threads=min(target.threads, cut(p.extent, target.threads).count),
-        ),
-        pitched=("src", "dst"),
-    )
+    summary, instructions = f"{RUN * target.isa.lanes} channels at once", _INSTRUCTIONS * p.taps
+    return pixel_conf(p, target, kernel, summary, instructions, values=_values, tables=_tables)

@@ -131,8 +131,9 @@ def _description(given: Arguments, g: _Geometry, prop_kind: str, dims: Shape) ->
     tensors = (
         types._replace(src=types.dst, dst=types.src) if prop_kind == "backward_data" else types
     )
-    desc = g.desc(tensors, (tag, tag), "bias" in given.forms, prop_kind)
-    shape, innermost = g.data.arranged(dims, g.logical), g.data.innermost(tag)
+    result_tag = given.result_tag(g.data, tag)
+    desc = g.desc(tensors, (tag, result_tag), "bias" in given.forms, prop_kind)
+    shape, innermost = g.data.arranged(dims, g.logical), g.data.innermost(result_tag)
     attr = given.attr_for(types.dst, shape, lambda operand: g.data.pick(operand, g.logical))
     result = stored_as(shape, NUMPY_DTYPES[types.dst], innermost)
     p = convolution_for(desc, attr, given.one_call, is_regular)

@@ -2,20 +2,16 @@
 
 from __future__ import annotations
 
-import math
-from typing import Literal, NamedTuple, Self
+from typing import Literal, NamedTuple
 
 import attrs
 import numpy as np
 
 from primdispatch.core.counting import ceil_div
-from primdispatch.core.implementation import Conf
-from primdispatch.core.problem import Box
 from primdispatch.core.strides import Shape
-from primdispatch.desc.attr import Attr
 from primdispatch.desc.dtypes import Array
-from primdispatch.ops.fused import Fused
-from primdispatch.ops.window import Triple, Windowed, by, triple
+from primdispatch.ops.images import PerChannel
+from primdispatch.ops.window import by
 
 
 class Spans(NamedTuple):
@@ -27,28 +23,16 @@ class Spans(NamedTuple):
 
 
 @attrs.frozen(kw_only=True, slots=False, cache_hash=True)
-class Pooling(Windowed, Fused):
+class Pooling(PerChannel):
     """Padding is no part of a maximum. A NaN in a window gives NaN."""
 
     operation = "pooling"
-    channel_axis = 1
 
     kind: Literal["max", "average"]
-    channels: int
     counts_padding: bool = False
     # Then output o reads from floor(o * in / out) up to ceil((o + 1) * in / out), and `kernel` is
     # the largest window.
     is_adaptive: bool = False
-    # Of a band: the whole problem, and where in that its outputs and its source start.
-    part_of: tuple[Pooling, Triple, Triple] | None = None
-
-    @property
-    def src_shape(self) -> Shape:
-        return (self.batch, *self.in_size, self.channels)
-
-    @property
-    def out_channels(self) -> int:
-        return self.channels
 
     @property
     def flops(self) -> int:
@@ -56,8 +40,7 @@ class Pooling(Windowed, Fused):
 
     @property
     def title(self) -> str:
-        sizes = by((self.batch, self.channels, *self.spatial(self.in_size)))
-        return f"{self.kind} of {sizes}, {self._window_fact()}"
+        return f"{self.kind} of {self.shown(self.in_size)}, {self._window_fact()}"
 
     def window(self, axis: int, start: int, count: int) -> range:
         if not self.is_adaptive:
@@ -70,18 +53,10 @@ class Pooling(Windowed, Fused):
         # An adaptive band that starts inside a cell may reach one further.
         return (images, *(min(n + 1, size) for n, size in zip(cells, self.in_size, strict=True)))
 
-    def cut(self, start: Shape, extent: Shape) -> tuple[Box, Self]:
-        box, band = super().cut(start, extent)
-        origin = triple(cells.start for cells in box[1:])
-        return box, attrs.evolve(band, part_of=(self, triple(start[1:]), origin))
-
     def spans(self, axis: int) -> Spans:
-        if self.part_of:
-            whole, start, origin = self.part_of
-            outputs = start[axis] + np.arange(self.out_size[axis])
-            spans = whole._spans_of(axis, outputs)
-            return spans._replace(first=np.maximum(spans.first - origin[axis], 0))
-        return self._spans_of(axis, np.arange(self.out_size[axis]))
+        whole, outputs, origin = self.place(axis)
+        spans = whole._spans_of(axis, outputs)
+        return spans._replace(first=np.maximum(spans.first - origin, 0))
 
     def _spans_of(self, axis: int, outputs: Array) -> Spans:
         size, step = self.in_size[axis], self.dilation[axis]
@@ -97,20 +72,6 @@ class Pooling(Windowed, Fused):
         cells = taps_before(size) - taps_before(0)
         counted = taps_before(size + self.pad_r[axis]) if self.counts_padding else cells
         return Spans(np.where(cells, start + taps_before(0) * step, 0), cells, counted)
-
-    def facts(self, attr: Attr, conf: Conf | None) -> dict[str, str]:
-        src, dst = (
-            f"{tensor.dtype} {by((self.batch, self.channels, *self.spatial(size)))} {tensor.tag}"
-            for tensor, size in ((self.src, self.in_size), (self.dst, self.out_size))
-        )
-        values = self.channels * self.pixels * math.prod(self.kernel)
-        return {
-            "src": src,
-            "dst": dst,
-            "window": self._window_fact(),
-            "fused": self.fused_fact(attr),
-            "work": f"{values / 1e6:,.1f} million values in {self.arithmetic.name}",
-        }
 
     def _window_fact(self) -> str:
         if self.is_adaptive:

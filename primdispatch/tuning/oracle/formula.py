@@ -10,7 +10,17 @@ from primdispatch.desc.dtypes import Array
 from primdispatch.desc.post_ops import Eltwise, Sum
 
 # Executors approximate these, each in its own way.
-_TRANSCENDENTAL = ("elu", "tanh", "sigmoid", "silu", "gelu", "gelu_tanh")
+_TRANSCENDENTAL: tuple[str, ...] = (
+    "elu",
+    "tanh",
+    "sigmoid",
+    "silu",
+    "gelu",
+    "gelu_tanh",
+    "softplus",
+    "mish",
+)
+_TRANSCENDENTAL += ("sqrt", "exp", "log", "erf")
 
 _erf = np.vectorize(math.erf, otypes=[float])
 _ELTWISE: dict[str, Callable[[Array, float, float], Array]] = {
@@ -29,6 +39,15 @@ _ELTWISE: dict[str, Callable[[Array, float, float], Array]] = {
     "gelu_tanh": lambda x, a, b: (
         x / 2 * (1 + np.tanh((2 / math.pi) ** 0.5 * (x + 0.044715 * x**3)))
     ),
+    "softplus": lambda x, a, b: np.logaddexp(0, x),
+    "mish": lambda x, a, b: x * np.tanh(np.logaddexp(0, x)),
+    "abs": lambda x, a, b: np.abs(x),
+    "round": lambda x, a, b: np.rint(x),
+    "square": lambda x, a, b: x * x,
+    "sqrt": lambda x, a, b: np.sqrt(x),
+    "exp": lambda x, a, b: np.exp(x),
+    "log": lambda x, a, b: np.log(x),
+    "erf": lambda x, a, b: _erf(x),
 }
 _BINARY: dict[str, Callable[[Array, Array], Array]] = {
     "add": np.add,

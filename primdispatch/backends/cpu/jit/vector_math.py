@@ -2,27 +2,29 @@
 
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from primdispatch.backends.cpu.jit.builder import Builder
 from primdispatch.backends.cpu.jit.vectors import Mask, Vec
+from primdispatch.core.post_ops import Math
 
 # Adding this leaves the nearest integer, plus the exponent bias, in the low bits.
 _ROUNDER = 1.5 * 2**23 + 127
 _LN2_HIGH = round(math.log(2) * 2**12) / 2**12  # so short that its multiples are exact
+_LOG2_E = 1 / math.log(2)
 _EXP_LOWEST, _EXP_HIGHEST = -87.0, 89.0  # beyond these, exp is below normal or infinite
-_ERFC_HIGHEST = 10.0
+_ZERO_POWER, _INFINITE_POWER = -127.0, 128.0  # the exponents whose bits are those of 0 and Inf
+_SQRT_HALF_BITS = int(np.float32(math.sqrt(0.5)).view(np.int32))
+_SMALLEST_NORMAL = float(np.finfo(np.float32).tiny)
+_TAIL_END = 13.5  # the normal distribution's tail is below every normal f32 from here on
+_ERF_SERIES_END = 0.5
 
 
-class VectorMath:
-    def __init__(self, k: Builder) -> None:
-        self._k = k
-
+class VectorMath(Math):
     def select(self, condition: Mask, then: Vec | float, otherwise: Vec | float) -> Vec:
-        lift = self._k.zero.lift
-        return self._k.select(condition, lift(then), lift(otherwise))
+        lift = Vec(condition.code, "", "float", condition.count).lift
+        return condition.select(lift(then), lift(otherwise))
 
     def at_least(self, x: Vec, bound: Vec | float) -> Vec:
         return x.larger(bound)
@@ -30,9 +32,28 @@ class VectorMath:
     def at_most(self, x: Vec, bound: Vec | float) -> Vec:
         return x.smaller(bound)
 
+    def function(self, name: str, x: Vec) -> Vec:
+        result: Vec = getattr(self, name)(x)
+        return result
+
+    def fabs(self, x: Vec) -> Vec:
+        return abs(x)
+
+    def rint(self, x: Vec) -> Vec:
+        return x.rounded()
+
+    def sqrt(self, x: Vec) -> Vec:
+        return x.intrinsic(f"sqrt.v{x.count}f32", x)
+
     def exp(self, x: Vec) -> Vec:
-        power, excess = self._split(x)
-        return self.select(x < _EXP_LOWEST, 0.0, power * (excess + 1.0))
+        # Half of the power, so that results in the top binade do not overflow on the way.
+        half, excess = self._split(x, -1)
+        return self.select(x < _EXP_LOWEST + 1, 0.0, half * excess.fma(2.0, 2.0))
+
+    def exp_of_negative(self, x: Vec) -> Vec:
+        """In half the instructions of `exp`. Its relative error grows as the result falls."""
+        power, rest = _exp2((x * _LOG2_E).larger(_ZERO_POWER))
+        return power * rest
 
     def expm1(self, x: Vec) -> Vec:
         power, excess = self._split(x)
@@ -45,20 +66,48 @@ class VectorMath:
         grown = power.fma(excess, power - 1.0)
         return grown / (grown + 2.0)
 
-    def erfc(self, x: Vec) -> Vec:
-        size = self.at_most(abs(x), _ERFC_HIGHEST)
-        t = 2.0 / (size + 2.0)
-        tail = self.exp(-size * size) * t * _horner(t - 0.5, _erfc_coefficients())
-        return self.select(x < 0.0, 2.0 - tail, tail)
+    def logistic(self, x: Vec, slope: Vec | float, height: Vec | float) -> Vec:
+        power, rest = _exp2((x * (slope * -_LOG2_E)).larger(_ZERO_POWER).smaller(_INFINITE_POWER))
+        return height / power.fma(rest, 1.0)
 
-    def _split(self, x: Vec) -> tuple[Vec, Vec]:
-        """exp(x) as power * (1 + excess), where power is one of 2."""
+    def normal_tail(self, x: Vec) -> Vec:
+        """Its relative error is small where the tail is large, and its absolute one everywhere."""
+        power, rest = _exp2(_horner(x, _log_tail_coefficients()).larger(_ZERO_POWER))
+        return power * rest
+
+    def erf(self, x: Vec) -> Vec:
+        size = abs(x).smaller(_TAIL_END)
+        large = self.normal_tail(size * math.sqrt(2)).fma(-2.0, 1.0)
+        terms = [(-1) ** n / (math.factorial(n) * (2 * n + 1)) for n in range(6)]
+        small = x * _horner(x * x, [term * 2 / math.sqrt(math.pi) for term in terms])
+        return self.select(size >= _ERF_SERIES_END, self.select(x < 0.0, -large, large), small)
+
+    def log(self, x: Vec) -> Vec:
+        """x is 2**n * m, with m near 1, and log(m) is 2 * atanh((m - 1) / (m + 1))."""
+        is_tiny = x < _SMALLEST_NORMAL
+        bits = self.select(is_tiny, x * 2.0**23, x).bits()
+        exponent = (bits - _SQRT_HALF_BITS) >> 23
+        m = (bits - (exponent << 23)).as_bits()
+        n = exponent.to_floats() - self.select(is_tiny, 23.0, 0.0)
+        t = (m - 1.0) / (m + 1.0)
+        result = n.fma(math.log(2), t * _horner(t * t, [2 / odd for odd in range(1, 11, 2)]))
+        unusual = self.select(x < 0.0, math.nan, self.select(x <= 0.0, -math.inf, x))
+        return self.select((x > 0.0) & (x < math.inf), result, unusual)
+
+    def _split(self, x: Vec, shift: int = 0) -> tuple[Vec, Vec]:
+        """exp(x) * 2**shift as power * (1 + excess), where power is one of 2."""
         x = self.at_most(self.at_least(x, _EXP_LOWEST), _EXP_HIGHEST)
-        shifted = x.fma(1 / math.log(2), _ROUNDER)
-        n = shifted - _ROUNDER
+        shifted = x.fma(_LOG2_E, _ROUNDER + shift)
+        n = shifted - (_ROUNDER + shift)
         rest = n.fma(_LN2_HIGH - math.log(2), n.fma(-_LN2_HIGH, x))
         taylor = _horner(rest, [1 / math.factorial(order) for order in range(1, 8)])
         return (shifted.bits() << 23).as_bits(), rest * taylor
+
+
+def _exp2(x: Vec) -> tuple[Vec, Vec]:
+    """2**x as a power of 2 and a factor near 1. `x` must lie among the exponents of f32."""
+    shifted = x + _ROUNDER
+    return (shifted.bits() << 23).as_bits(), _horner(x - (shifted - _ROUNDER), _exp2_coefficients())
 
 
 def _horner(x: Vec, coefficients: Sequence[float]) -> Vec:
@@ -69,14 +118,31 @@ def _horner(x: Vec, coefficients: Sequence[float]) -> Vec:
     return total
 
 
+def _fitted(
+    function: Callable[[float], float],
+    weight: Callable[[float], float],
+    domain: tuple[float, float],
+    degree: int,
+) -> tuple[float, ...]:
+    """The polynomial that is exact at 0, and has the least weighted error."""
+    low, high = domain
+    points = low + (high - low) * (np.polynomial.chebyshev.chebpts1(200) + 1) / 2
+    values, weights = np.vectorize(function)(points) - function(0), np.vectorize(weight)(points)
+    orders = range(1, degree + 1)
+    fit = np.polynomial.polynomial.polyfit(points, values, list(orders), w=weights)
+    return (function(0), *map(float, fit[1:]))
+
+
 @functools.cache
-def _erfc_coefficients() -> tuple[float, ...]:
-    """erfc(x) * exp(x * x) / t is smooth in t = 2 / (x + 2), so a short polynomial fits it."""
+def _exp2_coefficients() -> tuple[float, ...]:
+    return _fitted(math.exp2, lambda x: math.exp2(-x), (-0.5, 0.5), 5)
 
-    def smooth(offset: float) -> float:
-        x = 2 / (offset + 0.5) - 2
-        return math.erfc(x) * math.exp(x * x) / (offset + 0.5)
 
-    domain = (2 / (_ERFC_HIGHEST + 2) - 0.5, 0.5)
-    fit = np.polynomial.Chebyshev.interpolate(np.vectorize(smooth), 9, domain)
-    return tuple(map(float, fit.convert(kind=np.polynomial.Polynomial).coef))
+@functools.cache
+def _log_tail_coefficients() -> tuple[float, ...]:
+    """The highest is negative, so that the polynomial goes on falling beyond the fit."""
+
+    def tail(x: float) -> float:
+        return math.erfc(x / math.sqrt(2)) / 2
+
+    return _fitted(lambda x: math.log2(tail(x)), lambda x: tail(x) ** 0.75 * (1 + x), (0, 6), 8)

@@ -14,9 +14,17 @@ from primdispatch.backends.cpu.jit.values import Code, Flag, V, Value
 class Mask(Value):
     """One bit for each lane."""
 
+    __slots__ = ("count",)
+
+    def __init__(self, code: Code, ref: str, count: int | None = None) -> None:
+        self.code, self.ref, self.count = code, ref, count or code.lanes
+
     @property
     def type(self) -> str:
-        return f"<{self.code.lanes} x i1>"
+        return f"<{self.count} x i1>"
+
+    def named(self, ref: str) -> Self:
+        return type(self)(self.code, ref, self.count)
 
     def __and__(self, other: Mask) -> Mask:
         return self.like(f"and {self}, {other.ref}")
@@ -25,7 +33,7 @@ class Mask(Value):
         return then.like(f"select {self}, {then}, {otherwise}")
 
     def any(self) -> Flag:
-        name = f"vector.reduce.or.v{self.code.lanes}i1"
+        name = f"vector.reduce.or.v{self.count}i1"
         return Flag(self.code, self.code.intrinsic("i1", name, str(self)))
 
 
@@ -93,7 +101,7 @@ class IntVec(Vector):
 
     @classmethod
     def of(cls, raw: Vector) -> IntVec:
-        return cls(raw.code, raw.ref, "i32")
+        return cls(raw.code, raw.ref, "i32", raw.count)
 
     def lift(self, other: IntVec | int) -> IntVec:
         return other if isinstance(other, IntVec) else self.constant(f"{other:d}")
@@ -141,7 +149,7 @@ class Vec(Vector):
 
     @classmethod
     def of(cls, raw: Vector) -> Vec:
-        return cls(raw.code, raw.ref, "float")
+        return cls(raw.code, raw.ref, "float", raw.count)
 
     def lift(self, other: Vec | float) -> Vec:
         return other if isinstance(other, Vec) else self.constant(float_ref(other))
@@ -150,7 +158,8 @@ class Vec(Vector):
         return self.apply(operation, self.lift(other))
 
     def compare(self, predicate: str, other: Vec | float) -> Mask:
-        return Mask(self.code, self.code.assign(f"fcmp {predicate} {self}, {self.lift(other).ref}"))
+        test = self.code.assign(f"fcmp {predicate} {self}, {self.lift(other).ref}")
+        return Mask(self.code, test, self.count)
 
     def __add__(self, other: Vec | float) -> Vec:
         return self._binary("fadd", other)

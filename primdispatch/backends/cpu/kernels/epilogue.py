@@ -87,7 +87,7 @@ class VectorEpilogue:
             (k.float_arg(f"alpha{n}"), k.float_arg(f"beta{n}")) for n in range(len(self.formulas))
         )
         if self.formulas:
-            sums = apply_formulas(VectorMath(k), as_floats(sums), self.formulas, parameters, read)
+            sums = apply_formulas(VectorMath(), as_floats(sums), self.formulas, parameters, read)
         return sums
 
     def store_pixel(

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import attrs
+import numpy as np
 
 from primdispatch.backends.cpu.jit.cache import Spec
 from primdispatch.core.counting import CACHE_LINE, round_up
@@ -23,6 +24,12 @@ class Tasks:
     count: int
     scratch_bytes: int  # of each
     values: Mapping[str, int]  # the kernel's named arguments, beyond the problem's sizes
+
+
+def float_bits(value: float) -> int:
+    """A named argument for `Builder.float_arg`."""
+    with np.errstate(over="ignore"):
+        return int(np.float32(value).view(np.uint32))
 
 
 def problem_values(p: Any, views: Views) -> Mapping[str, int]:

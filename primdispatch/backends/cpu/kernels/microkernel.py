@@ -242,7 +242,7 @@ class MicroKernel:
         weights: Ptr,
         length: Index,
         streams: Sequence[Stream] = (),
-        row_step: int = 1,
+        row_step: Index = 1,
     ) -> None:
         """Add `length` words of each row, which lie `row_step` apart, times rows of the panel."""
         width = len(totals[0]) * k.lanes
@@ -255,7 +255,7 @@ class MicroKernel:
                 for at in range(round_up(step * width, _PAIR), (step + 1) * width, _PAIR):
                     k.prefetch(base + (at + _PREFETCH_FLOATS))
                 for m, source in enumerate(sources):
-                    x = k.broadcast(source + step * row_step)
+                    x = k.broadcast(source + row_step * step)
                     sums[m] = [
                         self.product.multiply_add(k, x, weight, total)
                         for weight, total in zip(w, sums[m], strict=True)

@@ -13,7 +13,6 @@ from primdispatch.core.strides import merged
 from primdispatch.core.view import View
 from primdispatch.host.isa import Isa
 
-_SMALLEST = 2048  # elements; NumPy copies fewer before a launch has begun
 _TASK_ELEMENTS = 1 << 14  # both sides of a task stay in L2
 _MAX_RECORD = 4  # up to this many channels, shuffling records beats transposing squares
 _OUTER_AXES = 3
@@ -104,7 +103,7 @@ def _copy_square(
 def transposing(isa: Isa, threads: int, target: View, source: View) -> Launch | None:
     """The launch for a copy whose two sides are contiguous along different axes, or None."""
     dtype, size = _MOVED_AS.get(target.itemsize), target.itemsize
-    if not dtype or target.size < _SMALLEST or source.dtype != target.dtype:
+    if not dtype or source.dtype != target.dtype:
         return None
     if any(stride % size for stride in (*target.strides, *source.strides)):
         return None

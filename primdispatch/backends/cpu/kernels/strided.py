@@ -1,0 +1,122 @@
+"""A chain of formulas, or a copy, on arrays of one shape and any strides."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping
+
+import attrs
+import numpy as np
+
+from primdispatch.backends.cpu.jit.builder import Builder, Lanes, Var
+from primdispatch.backends.cpu.jit.storage import STORAGE
+from primdispatch.backends.cpu.jit.values import Int, Ptr
+from primdispatch.backends.cpu.jit.vectors import Vec
+from primdispatch.backends.cpu.kernels.epilogue import VectorEpilogue
+from primdispatch.backends.cpu.kernels.pixels import channel_runs
+from primdispatch.backends.cpu.kernels.tasks import unravel
+from primdispatch.core.counting import ceil_div, round_up
+from primdispatch.core.epilogue import Epilogue
+from primdispatch.core.program import Launch
+from primdispatch.core.strides import merged, stored_order
+from primdispatch.core.view import Form, View
+from primdispatch.desc.dtypes import NUMPY_DTYPES, type_name
+from primdispatch.host.isa import Isa
+
+_TASK_VALUES = 1 << 13  # they take as long as handing a task to another thread, or longer
+_PIECE = 64  # rows are cut at multiples of it, which keeps whole vectors and cache lines together
+_AS_BITS = {1: "u8", 2: "u16", 4: "f32"}  # by size: types whose every value survives a copy
+_GATHERED = 2  # in place of any step but 0 and 1
+
+
+@attrs.frozen
+class Strided:
+    """The destination's rows are contiguous. A task takes some rows, or a piece of one."""
+
+    isa: Isa
+    outer_axes: int
+    arrays: tuple[tuple[str, str, int], ...]  # (role, type, step along a row); "dst" is first
+    epilogue: VectorEpilogue
+
+    def emit(self, k: Builder) -> None:
+        rest, piece = divmod(k.index, k.arg("pieces"))
+        rest, block = divmod(rest, k.arg("row_blocks"))
+        outer = unravel(rest, [k.arg(f"size{axis}") for axis in range(1, self.outer_axes)])
+        start, first = piece * k.arg("piece"), block * k.arg("task_rows")
+        stop = (start + k.arg("piece")).at_most(k.arg("length"))
+        rows = {}
+        for role, dtype, _ in self.arrays:
+            row = k.array(role, dtype) + first * k.arg(f"{role}_step0")
+            for axis, at in enumerate(outer[: self.outer_axes], 1):
+                row += at * k.arg(f"{role}_step{axis}")
+            rows[role] = Var(row)
+        with k.loop((first + k.arg("task_rows")).at_most(k.arg("size0")), first):
+            pointers = {role: row.get() for role, row in rows.items()}
+            for at, vectors, lanes in channel_runs(k, 2, stop, start):
+                for n in range(vectors):
+                    self._vector(k, pointers, at + n * k.lanes, stop, lanes)
+            for role, place in rows.items():
+                place.set(pointers[role] + k.arg(f"{role}_step0"))
+
+    def _vector(self, k: Builder, rows: dict[str, Ptr], at: Int, stop: Int, lanes: Lanes) -> None:
+        steps = {role: step for role, _, step in self.arrays}
+
+        def read(role: str, dtype: str = "") -> Vec:
+            if steps[role] == _GATHERED:
+                step = k.arg(f"{role}_step")
+                return k.gather(rows[role] + at * step, step, stop - at)
+            return k.load(rows[role] + at, lanes) if steps[role] else k.broadcast(rows[role])
+
+        target, source = rows["dst"] + at, rows["src"]
+        if not self.epilogue.formulas and source.dtype == target.dtype and steps["src"] == 1:
+            k.store_raw(target, k.load_raw(source + at, lanes), lanes)
+        else:
+            k.store(target, self.epilogue.result(k, read("src"), read, read), lanes)
+
+
+def strided_launch(
+    isa: Isa, threads: int, views: Mapping[str, View], epilogue: Epilogue, roles: list[str]
+) -> Launch | None:
+    """`roles` have the shape of "dst", which is the first. None if a type has no loads."""
+    arrays = [views[role] for role in roles]
+    if not epilogue.formulas and arrays[0].dtype == arrays[1].dtype:
+        arrays = list(map(_as_bits, arrays))
+    dtypes = [type_name(array.dtype) or "" for array in arrays]
+    is_whole = all(step % a.itemsize == 0 for a in arrays for step in a.strides)
+    if not (is_whole and set(dtypes) <= STORAGE.keys()):
+        return None
+    order = stored_order(arrays[0].strides)
+    shape = tuple(arrays[0].shape[axis] for axis in order)
+    axes = merged(shape, *(tuple(a.strides[axis] // a.itemsize for axis in order) for a in arrays))
+    length, *steps = axes.pop() if axes and axes[-1][1] == 1 else (1, *(1 for _ in arrays))
+    axes = [*reversed(axes), *[(1, *(0 for _ in arrays))] * 2][: max(len(axes), 1) + 1]
+
+    piece = round_up(ceil_div(length, ceil_div(length, _TASK_VALUES)), _PIECE)
+    task_rows = ceil_div(_TASK_VALUES, max(length, isa.lanes))
+    values = {"length": length, "piece": piece, "pieces": ceil_div(length, piece)}
+    values |= {"task_rows": task_rows, "row_blocks": ceil_div(axes[0][0], task_rows)}
+    values |= {f"{role}_step": step for role, step in zip(roles, steps, strict=True)}
+    for axis, (size, *outer_steps) in enumerate(axes):
+        values[f"size{axis}"] = size
+        values |= {f"{r}_step{axis}": step for r, step in zip(roles, outer_steps, strict=True)}
+    kinds = (step if step in (0, 1) else _GATHERED for step in steps)
+    stores = VectorEpilogue(False, epilogue.formulas, False, dtypes[0])
+    kernel = Strided(isa, len(axes) - 1, tuple(zip(roles, dtypes, kinds, strict=True)), stores)
+    tasks = values["pieces"] * values["row_blocks"] * math.prod(size for size, *_ in axes[1:])
+    threads = max(1, min(threads, tasks, arrays[0].size // _TASK_VALUES))
+    return Launch(kernel, views, values | epilogue.values, tasks, threads, reversible=True)
+
+
+def copying(isa: Isa, threads: int, target: View, source: View) -> Launch | None:
+    """The launch for a copy, or None if f32 lanes cannot carry its values."""
+    if target.dtype != source.dtype and any(v.dtype == np.int32 for v in (target, source)):
+        return None
+    return strided_launch(isa, threads, {"dst": target, "src": source}, Epilogue(), ["dst", "src"])
+
+
+def _as_bits(view: View) -> View:
+    """An element of 8 bytes becomes two of 4."""
+    if view.itemsize in _AS_BITS:
+        return view.holding(Form(view.shape, NUMPY_DTYPES[_AS_BITS[view.itemsize]], view.strides))
+    words = view.itemsize // 4
+    return view.holding(Form((*view.shape, words), NUMPY_DTYPES["f32"], (*view.strides, 4)))

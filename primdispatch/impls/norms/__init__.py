@@ -1,0 +1,53 @@
+"""The layer, RMS, group and instance norms.
+
+Variances are sums of squared distances from a first mean, so a large offset does not cancel. The
+distances' own mean is what that first one lost to rounding, and is taken off as well.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from primdispatch.backends.numpy.plain import plain_algorithms
+from primdispatch.desc.dtypes import Array
+from primdispatch.impls.norms import groups, lines
+from primdispatch.ops.group_norm import GroupNorm
+from primdispatch.ops.lines import LayerNorm
+
+_PASSES = 16
+
+
+def _standardised(
+    values: Array, axes: tuple[int, ...], epsilon: float, is_centred: bool = True
+) -> Array:
+    """It overwrites `values`."""
+
+    def mean(terms: Array) -> Array:
+        return np.asarray(terms.mean(axes, np.float64, keepdims=True), values.dtype)
+
+    if is_centred:
+        values -= mean(values)
+        values -= mean(values)
+    values /= np.sqrt(mean(np.square(values)) + epsilon)
+    return values
+
+
+def _affine(p: LayerNorm | GroupNorm, values: Array, *factors: Array) -> Array:
+    for role, factor in zip(p.affine, factors, strict=True):
+        (np.multiply if role == "scale" else np.add)(values, factor, out=values)
+    return values
+
+
+def _layer_norm(dtype: np.dtype[Any], p: LayerNorm, src: Array, *factors: Array) -> Array:
+    return _affine(p, _standardised(src.astype(dtype), (-1,), p.epsilon, p.is_centred), *factors)
+
+
+def _group_norm(dtype: np.dtype[Any], p: GroupNorm, src: Array, *factors: Array) -> Array:
+    grouped = src.astype(dtype).reshape(p.batch, p.cells, p.groups, -1)
+    return _affine(p, _standardised(grouped, (1, 3), p.epsilon).reshape(src.shape), *factors)
+
+
+LAYER_NORM = plain_algorithms("lines", lines.init_conf, _layer_norm, _PASSES)
+GROUP_NORM = plain_algorithms("blocks", groups.init_conf, _group_norm, _PASSES)

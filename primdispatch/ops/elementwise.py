@@ -1,0 +1,95 @@
+"""A chain of post-ops on an array, with broadcasting. With no post-op it is a copy."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from typing import Self
+
+import attrs
+
+from primdispatch.core.implementation import Conf
+from primdispatch.core.problem import Box, Layout, Tensor, Views
+from primdispatch.core.program import Program
+from primdispatch.core.strides import Shape, stored_order
+from primdispatch.core.view import View
+from primdispatch.desc.dtypes import NUMPY_DTYPES
+from primdispatch.ops.arguments import Arguments, Description, Function
+from primdispatch.ops.fused import Fused
+from primdispatch.ops.types import own_type
+from primdispatch.ops.window import by
+
+
+@attrs.frozen(kw_only=True, slots=False, cache_hash=True)
+class Elementwise(Fused):
+    """All arrays have the result's axes as that stores them, then one channel, and any strides."""
+
+    operation = "elementwise"
+
+    shape: Shape
+
+    @property
+    def extent(self) -> Shape:
+        return self.shape
+
+    @property
+    def src_shape(self) -> Shape:
+        return (*self.shape, 1)
+
+    @property
+    def out_channels(self) -> int:
+        return 1
+
+    @property
+    def flops(self) -> int:
+        return self.pixels * (1 + len(self.epilogue.formulas))
+
+    @property
+    def title(self) -> str:
+        return f"{'chain' if self.epilogue.formulas else 'copy'} of {by(self.shape)}"
+
+    def cut(self, start: Shape, extent: Shape) -> tuple[Box, Self]:
+        box = tuple(range(at, at + n) for at, n in zip(start, extent, strict=True))
+        return box, attrs.evolve(self, shape=extent)
+
+    def lower(
+        self, conf: Conf, views: Views, program: Program, compute: Callable[[Views], None]
+    ) -> None:
+        """A chain's large inputs are first transposed, where they lie across the result."""
+        views = dict(views)
+        for name, role in self.roles.items():
+            if not role.side or name == "dst":
+                continue
+            view, dtype = views[name], NUMPY_DTYPES[role.dtype]
+            if view.dtype != dtype or (self.epilogue.formulas and _lies_across(view)):
+                once = view[tuple(slice(None) if step else slice(1) for step in view.strides)]
+                views[name] = program.copied(once, dtype).broadcast_to(view.shape)
+        compute(views)
+
+
+def _lies_across(view: View) -> bool:
+    steps = [step for size, step in zip(view.shape, view.strides, strict=True) if size > 1]
+    return bool(steps) and steps[-1] > view.itemsize and view.itemsize in steps
+
+
+def _describe(given: Arguments) -> Description:
+    result = given.result
+    assert result  # only graphs make this call
+    order, dtype = stored_order(result.strides), own_type(result.dtype)
+    order.sort(key=lambda axis: result.shape[axis] != 1)
+    shape = tuple(result.shape[axis] for axis in order) or (1,)
+    dims = (math.prod(shape), 1)
+
+    def arrange(role: str, view: View) -> View:
+        return view.broadcast_to(result.shape).transpose(*order).reshape(*shape, 1)
+
+    def tensor(name: str) -> Tensor:
+        return Tensor(name, "", Layout.CHANNELS_LAST, frozenset(Layout))
+
+    attr = given.attr_for(dtype, result.shape, lambda s: (1,) if math.prod(s) == 1 else dims)
+    src = tensor(own_type(given.forms["src"].dtype))
+    p = Elementwise(src=src, dst=tensor(dtype), one_call=given.one_call, shape=shape)
+    return Description(p.with_epilogue(attr, dims), attr, {"dst": result}, arrange)
+
+
+ELEMENTWISE = Function("elementwise", {"src": "src"}, _describe)

@@ -1,0 +1,90 @@
+"""The group norm. With one channel in each group it is the instance norm."""
+
+from __future__ import annotations
+
+import math
+from typing import Self
+
+import attrs
+
+from primdispatch.core.problem import Box, Role
+from primdispatch.core.strides import Shape
+from primdispatch.desc import checks
+from primdispatch.errors import InvalidArguments
+from primdispatch.ops.arguments import Arguments, Description, Function
+from primdispatch.ops.fused import Fused
+from primdispatch.ops.images import Images
+from primdispatch.ops.lines import NORM_ROLES, affine_roles, epsilon_of
+from primdispatch.ops.types import float_type
+
+_FLOPS = 8  # for each value
+
+
+@attrs.frozen(kw_only=True, slots=False, cache_hash=True)
+class GroupNorm(Fused):
+    """Data is indexed (image, cell, channel). Each image's groups have statistics of their own."""
+
+    operation = "group_norm"
+    channel_axis = 1
+
+    batch: int
+    cells: int
+    channels: int
+    groups: int
+    epsilon: float
+    affine: tuple[str, ...]  # those of the roles "scale" and "shift" that it has
+
+    @property
+    def extent(self) -> Shape:
+        return (self.batch,)
+
+    @property
+    def src_shape(self) -> Shape:
+        return (self.batch, self.cells, self.channels)
+
+    @property
+    def dst_shape(self) -> Shape:
+        return self.src_shape
+
+    @property
+    def out_channels(self) -> int:
+        return self.channels
+
+    @property
+    def inputs(self) -> dict[str, Role]:
+        return super().inputs | dict.fromkeys(
+            self.affine, Role((self.channels,), self.epilogue_dtype)
+        )
+
+    @property
+    def flops(self) -> int:
+        return _FLOPS * self.dst_elements
+
+    @property
+    def title(self) -> str:
+        return f"norm of {self.batch}x{self.channels}x{self.cells} in {self.groups} groups"
+
+    def cut(self, start: Shape, extent: Shape) -> tuple[Box, Self]:
+        return (range(start[0], start[0] + extent[0]),), attrs.evolve(self, batch=extent[0])
+
+
+def _describe(given: Arguments) -> Description:
+    images = Images(given)
+    batch, channels, *size = images.dims
+    groups = checks.integer("num_groups", given.keywords["num_groups"], least=1)
+    if channels % groups:
+        raise InvalidArguments(f"num_groups={groups} does not divide the {channels} channels")
+    return images.description(
+        GroupNorm,
+        images.dims,
+        float_type(given.forms["src"].dtype),
+        batch=batch,
+        cells=math.prod(size),
+        channels=channels,
+        groups=groups,
+        epsilon=epsilon_of(given),
+        affine=affine_roles(given, (channels,)),
+    )
+
+
+GROUP_NORM = Function("group_norm", NORM_ROLES, _describe)

@@ -1,0 +1,119 @@
+"""Operations that take each channel of an image by itself: pooling, resizing and the like."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any, Self
+
+import attrs
+import numpy as np
+
+from primdispatch.core.implementation import Conf
+from primdispatch.core.problem import Box
+from primdispatch.core.strides import Shape
+from primdispatch.desc import checks
+from primdispatch.desc.attr import Attr
+from primdispatch.desc.dtypes import NUMPY_DTYPES, Array
+from primdispatch.desc.memory import MemoryDesc
+from primdispatch.desc.tags import spatial_letters
+from primdispatch.errors import InvalidArguments
+from primdispatch.ops.arguments import Arguments, Description, check_size, stored_as
+from primdispatch.ops.axes import data_axes
+from primdispatch.ops.fused import Fused
+from primdispatch.ops.types import own_type
+from primdispatch.ops.window import Triple, Windowed, by, data_tensor, triple
+
+
+@attrs.frozen(kw_only=True, slots=False, cache_hash=True)
+class PerChannel(Windowed, Fused):
+    """Its windows are worked out for each output, from that output's place in the whole problem."""
+
+    channel_axis = 1
+
+    channels: int
+    # Of a band: the whole problem, and where in that its outputs and its source start.
+    part_of: tuple[Self, Triple, Triple] | None = None
+
+    @property
+    def src_shape(self) -> Shape:
+        return (self.batch, *self.in_size, self.channels)
+
+    @property
+    def out_channels(self) -> int:
+        return self.channels
+
+    @property
+    def sizes(self) -> dict[str, int]:
+        return super().sizes | {"channels": self.channels}
+
+    def cut(self, start: Shape, extent: Shape) -> tuple[Box, Self]:
+        box, band = super().cut(start, extent)
+        origin = triple(cells.start for cells in box[1:])
+        return box, attrs.evolve(band, part_of=(self, triple(start[1:]), origin))
+
+    def place(self, axis: int) -> tuple[Self, Array, int]:
+        """The whole problem; in that, this one's outputs along an axis, and its first cell."""
+        whole, start, origin = self.part_of or (self, (0, 0, 0), (0, 0, 0))
+        return whole, start[axis] + np.arange(self.out_size[axis]), origin[axis]
+
+    def shown(self, size: Triple) -> str:
+        return by((self.batch, self.channels, *self.spatial(size)))
+
+    def facts(self, attr: Attr, conf: Conf | None) -> dict[str, str]:
+        return super().facts(attr, conf) | {
+            "src": f"{self.src.dtype} {self.shown(self.in_size)} {self.src.tag}",
+            "dst": f"{self.dst.dtype} {self.shown(self.out_size)} {self.dst.tag}",
+        }
+
+
+class Images:
+    """The checked source of such an operation. `per_axis` are arguments that may tell its rank."""
+
+    def __init__(self, given: Arguments, per_axis: Sequence[Any] = ()) -> None:
+        self._given, shape, layout = given, given.forms["src"].shape, given.keywords["layout"]
+        self.rank = rank = spatial_rank(shape, layout, per_axis)
+        self.axes = data_axes(layout, rank, "src", shape, f"{rank} spatial axes")
+        self.letters = "nc" + spatial_letters(rank)
+        self.dims = self.axes.pick(shape, self.letters)
+        if 0 in self.dims[1:]:
+            raise InvalidArguments(f"src has shape {shape}; only its batch may be empty")
+
+    @property
+    def sizes(self) -> dict[str, Any]:
+        """The source's fields of `PerChannel`."""
+        batch, channels, *size = self.dims
+        return {"rank": self.rank, "batch": batch, "channels": channels, "in_size": triple(size)}
+
+    def description(
+        self, kind: type[Fused], dims: Shape, dtype: str, /, **fields: Any
+    ) -> Description:
+        """For a problem of that kind, whose result has those dims and by default that type."""
+        given, axes, src = self._given, self.axes, self._given.forms["src"]
+        shape, dtype = axes.arranged(dims, self.letters), given.result_type(dtype)
+        check_size(shape, f"src {src.shape}")
+        tag, is_regular = axes.stored(src, own_type(src.dtype))
+        dst_tag = given.result_tag(axes, tag)
+        attr = given.attr_for(dtype, shape, lambda operand: axes.pick(operand, self.letters))
+        p = kind(
+            src=data_tensor(MemoryDesc(self.dims, own_type(src.dtype), tag), is_regular),
+            dst=data_tensor(MemoryDesc(dims, dtype, dst_tag)),
+            one_call=given.one_call,
+            **fields,
+        ).with_epilogue(attr, dims)
+        innermost = axes.innermost(dst_tag)
+        results = {"dst": stored_as(shape, NUMPY_DTYPES[dtype], innermost)}
+        return Description(p, attr, results, lambda _, view: axes.view(view), innermost)
+
+
+def spatial_rank(shape: Shape, layout: Any, per_axis: Sequence[Any]) -> int:
+    """The spatial axes of data, where no weights tell: by the layout, or by a size for each.
+
+    Failing both, the data has a batch axis.
+    """
+    ranks = [len(sizes) for sizes in per_axis if checks.is_sequence(sizes)]
+    if isinstance(layout, str) and not layout.lower().startswith("channels"):
+        ranks.insert(0, len(layout) - 2)
+    rank = ranks[0] if ranks else len(shape) - 2
+    if not 1 <= rank <= 3:
+        raise InvalidArguments(f"src {shape} needs channels and 1 to 3 spatial axes, not {rank}")
+    return rank

@@ -1,0 +1,165 @@
+"""Operations along lines of an array: softmax, and the layer and RMS norms."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Sequence
+from typing import Any, Self
+
+import attrs
+
+from primdispatch.core.problem import Box, Role
+from primdispatch.core.strides import Shape, stored_order
+from primdispatch.core.view import Form, View
+from primdispatch.desc import checks
+from primdispatch.desc.dtypes import NUMPY_DTYPES
+from primdispatch.errors import InvalidArguments
+from primdispatch.ops.arguments import Arguments, Description, Function
+from primdispatch.ops.axes import axis_number
+from primdispatch.ops.fused import Fused, plain_tensor
+from primdispatch.ops.types import float_type, own_type
+
+_SOFTMAX_FLOPS, _NORM_FLOPS = 16, 8  # for each value
+
+
+@attrs.frozen(kw_only=True, slots=False, cache_hash=True)
+class Lines(Fused):
+    """Data is indexed (outer, inner, channel): the source stores a line's axis between those."""
+
+    outer: int
+    inner: int
+    channels: int
+
+    @property
+    def extent(self) -> Shape:
+        return (self.outer, self.inner)
+
+    @property
+    def src_shape(self) -> Shape:
+        return (*self.extent, self.channels)
+
+    @property
+    def out_channels(self) -> int:
+        return self.channels
+
+    def cut(self, start: Shape, extent: Shape) -> tuple[Box, Self]:
+        box = tuple(range(at, at + n) for at, n in zip(start, extent, strict=True))
+        return box, attrs.evolve(self, outer=extent[0], inner=extent[1])
+
+
+@attrs.frozen(kw_only=True, slots=False, cache_hash=True)
+class Softmax(Lines):
+    operation = "softmax"
+
+    is_log: bool = False
+
+    @property
+    def flops(self) -> int:
+        return _SOFTMAX_FLOPS * self.dst_elements
+
+    @property
+    def title(self) -> str:
+        return f"{'log ' if self.is_log else ''}softmax of {self.pixels}x{self.channels}"
+
+
+@attrs.frozen(kw_only=True, slots=False, cache_hash=True)
+class LayerNorm(Lines):
+    """(src - mean) / sqrt(variance + epsilon) * scale + shift. An RMS norm takes the mean as 0."""
+
+    operation = "layer_norm"
+
+    epsilon: float
+    is_centred: bool
+    affine: tuple[str, ...]  # those of the roles "scale" and "shift" that it has
+
+    @property
+    def inputs(self) -> dict[str, Role]:
+        return super().inputs | dict.fromkeys(
+            self.affine, Role((self.channels,), self.epilogue_dtype)
+        )
+
+    @property
+    def flops(self) -> int:
+        return _NORM_FLOPS * self.dst_elements
+
+    @property
+    def title(self) -> str:
+        return f"{'layer' if self.is_centred else 'RMS'} norm of {self.pixels}x{self.channels}"
+
+
+def around(src: Form, axes: Sequence[int]) -> tuple[list[int], list[int]]:
+    """The other axes as they are stored: those outside the given ones, and those inside."""
+    order = stored_order(src.strides)
+    long = [order.index(axis) for axis in axes if src.shape[axis] != 1]
+    first = min(long, default=len(order))
+    inside = [axis for axis in order[first:] if axis not in axes]
+    return [axis for axis in order[:first] if axis not in axes], inside
+
+
+def _description(
+    given: Arguments, axes: Sequence[int], kind: type[Lines], **fields: Any
+) -> Description:
+    src = given.forms["src"]
+    outer, inner = around(src, axes)
+    dims = tuple(math.prod(src.shape[axis] for axis in some) for some in (outer, inner, axes))
+    dtype = given.result_type(float_type(src.dtype))
+    result = Form.dense(src.shape, NUMPY_DTYPES[dtype], stored_order(src.strides))
+
+    def arrange(role: str, view: View) -> View:
+        return view.transpose(*outer, *inner, *axes)
+
+    def to_logical(shape: Shape) -> Shape:
+        line = math.prod(shape[axis] for axis in axes)
+        return (line,) if line == math.prod(shape) and line in (1, dims[2]) else dims
+
+    attr = given.attr_for(dtype, src.shape, to_logical)
+    p = kind(
+        src=plain_tensor(arrange("src", View(None, 0, *src)), dims, own_type(src.dtype)),
+        dst=plain_tensor(arrange("dst", View(None, 0, *result)), dims, dtype),
+        one_call=given.one_call,
+        outer=dims[0] if all(dims) else 0,
+        inner=max(dims[1], 1),
+        channels=max(dims[2], 1),
+        **fields,
+    )
+    return Description(p.with_epilogue(attr, dims), attr, {"dst": result}, arrange)
+
+
+def _softmax(given: Arguments) -> Description:
+    axis = axis_number("axis", given.keywords["axis"], given.forms["src"].shape)
+    checks.instance("log", given.keywords["log"], bool)
+    return _description(given, [axis], Softmax, is_log=given.keywords["log"])
+
+
+def _norm(is_centred: bool, given: Arguments) -> Description:
+    shape, named = given.forms["src"].shape, given.keywords["normalized_shape"]
+    line = shape[-1:]
+    if named is not None:
+        line = checks.integers("normalized_shape", named if checks.is_sequence(named) else [named])
+    if not line or shape[-len(line) :] != line:
+        raise InvalidArguments(f"src has shape {shape}, which must end with {line or 'an axis'}")
+    axes = range(len(shape) - len(line), len(shape))
+    fields = {"epsilon": epsilon_of(given), "affine": affine_roles(given, line)}
+    return _description(given, axes, LayerNorm, is_centred=is_centred, **fields)
+
+
+def epsilon_of(given: Arguments) -> float:
+    epsilon = checks.real("eps", given.keywords["eps"])
+    if epsilon < 0:
+        raise InvalidArguments(f"eps cannot be negative, got {epsilon}")
+    return epsilon
+
+
+def affine_roles(given: Arguments, shape: Shape) -> tuple[str, ...]:
+    """Those that a norm is given. Each must have that shape."""
+    for name, role in NORM_ROLES.items():
+        if role != "src" and role in given.forms and given.forms[role].shape != shape:
+            raise InvalidArguments(f"{name} has shape {given.forms[role].shape}, expected {shape}")
+    return tuple(role for role in ("scale", "shift") if role in given.forms)
+
+
+NORM_ROLES = {"src": "src", "weight": "scale", "bias": "shift"}
+SOFTMAX = Function("softmax", {"src": "src"}, _softmax)
+LAYER_NORM = Function("layer_norm", NORM_ROLES, functools.partial(_norm, True))
+RMS_NORM = Function("rms_norm", {"src": "src", "weight": "scale"}, functools.partial(_norm, False))

@@ -1,0 +1,102 @@
+"""Resizing, on every entry."""
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from support.cases import entries_reported
+from support.layers import VIEWS, Margins, assert_close, assert_same, normal, sample
+
+import primdispatch as pdx
+
+each_entry = pytest.mark.parametrize(
+    "entry", entries_reported(lambda **attr: pdx.resize(normal(1, 1, 4), 2, **attr))
+)
+
+
+def interpolated(x, size, align_corners):
+    """By `numpy.interp`, an axis at a time."""
+    y = x.astype(float)
+    for axis, (cells, count) in enumerate(zip(x.shape[2:], size, strict=True), 2):
+        places = (np.arange(count) + 0.5) * cells / count - 0.5
+        if align_corners:
+            places = np.linspace(0, cells - 1, count)
+        y = np.apply_along_axis(
+            lambda line, at=places: np.interp(at, range(len(line)), line), axis, y
+        )
+    return y
+
+
+@each_entry
+@settings(max_examples=30)
+@given(
+    st.lists(st.tuples(st.integers(1, 6), st.integers(1, 11)), min_size=1, max_size=3),
+    st.sampled_from([1, 3, 19]),
+    st.booleans(),
+    st.sampled_from(sorted(VIEWS)),
+)
+def test_linear(entry, axes, channels, align_corners, view):
+    cells, size = zip(*axes, strict=True)
+    x, margins = normal(2, channels, *cells), Margins()
+    expected = np.moveaxis(interpolated(x, size, align_corners), 1, -1)
+    src, out = (
+        VIEWS[view](np.moveaxis(x, 1, -1), Margins()),
+        VIEWS[view](expected.astype("f4") * 0, margins),
+    )
+    options = {"mode": "linear", "align_corners": align_corners, "layout": "channels_last"}
+    pdx.resize(src, size, out=out, impl=entry, **options)
+    margins.assert_untouched()
+    assert_close(out, expected)
+
+
+@each_entry
+@pytest.mark.parametrize("size", [(70, 45), (9, 11)])
+def test_linear_in_bands(entry, size):
+    x = normal(2, 5, 31, 29)
+    y = pdx.resize(x, size, mode="bilinear", impl=entry, max_scratch=9_000)
+    assert_close(y, interpolated(x, size, False))
+
+
+@each_entry
+@pytest.mark.parametrize("dtype", ["float32", "float16", "bfloat16", "uint8"])
+def test_nearest_repeats_cells_in_their_own_type(entry, dtype):
+    x = sample(1, 11, 4, 5, dtype=dtype)
+    assert_same(pdx.resize(x, scale_factor=(2, 3), impl=entry), x.repeat(2, 2).repeat(3, 3))
+
+
+@each_entry
+def test_an_infinity_stays_one_and_reaches_only_its_neighbours(entry):
+    x = np.ones((1, 2, 5), "f4")
+    x[0, 0, 0] = x[0, 1, 2] = np.inf
+    y = pdx.resize(x, 9, mode="linear", align_corners=True, impl=entry)
+    assert y[0].tolist() == [[np.inf] * 2 + [1] * 7, [1] * 3 + [np.inf] * 3 + [1] * 3]
+
+
+@pytest.mark.torch
+@settings(max_examples=150)
+@given(
+    st.integers(1, 40),
+    st.one_of(st.integers(1, 90), st.sampled_from([1.1, 1.5, 1.7, 2.0, 2.3, 3.0])),
+    st.sampled_from(["nearest", "nearest-exact", "bilinear"]),
+)
+def test_the_meanings_are_pytorchs(cells, target, mode):
+    torch = pytest.importorskip("torch")
+    x = torch.from_numpy(normal(1, 2, cells, 7))
+    options = {"size" if isinstance(target, int) else "scale_factor": target, "mode": mode}
+    expected = torch.nn.functional.interpolate(x, **options)
+    torch.testing.assert_close(pdx.resize(x, **options), expected, atol=2e-5, rtol=0)
+
+
+@pytest.mark.parametrize(
+    ("options", "named"),
+    [
+        ({}, "size"),
+        ({"size": 0}, "size"),
+        ({"scale_factor": 0.01}, "scale_factor"),
+        ({"size": 2, "mode": "cubic"}, "mode"),
+        ({"size": 2, "align_corners": True}, "align_corners"),
+    ],
+)
+def test_a_bad_argument_is_named(options, named):
+    with pytest.raises(pdx.InvalidArguments, match=named):
+        pdx.resize(normal(1, 2, 5, 5), **options)
