@@ -3,7 +3,7 @@
 # The names load on first use, so that the command can take charge of Ctrl-C before NumPy loads.
 TYPE_CHECKING = False  # even importing `typing` would leave a gap
 _HOMES = (
-    "api.functions api.memory api.plan api.primitives core.reason "
+    "api.functions api.memory api.network_plan api.plan api.primitives core.reason "
     "desc.attr desc.conv desc.matmul desc.memory desc.post_ops dispatch.report "
     "errors version"
 )
@@ -28,6 +28,7 @@ if TYPE_CHECKING:
         softmax,
     )
     from primdispatch.api.memory import Memory, reorder
+    from primdispatch.api.network_plan import plan
     from primdispatch.api.plan import Plan
     from primdispatch.api.primitives import Convolution, Deconvolution, Matmul, explain
     from primdispatch.core.reason import Reason
@@ -88,6 +89,7 @@ __all__ = [
     "layer_norm",
     "matmul",
     "max_pool",
+    "plan",
     "plan_conv",
     "plan_conv_transpose",
     "plan_matmul",

@@ -8,6 +8,8 @@ from typing import Any
 import numpy as np
 
 from primdispatch.api import arrays as foreign
+from primdispatch.api.traced_calls import traced_call
+from primdispatch.api.tracing import Traced
 from primdispatch.backends.gpu.arrays import DeviceArray, on_host
 from primdispatch.core.epilogue import binaries, quantisation_of
 from primdispatch.core.types import F32_EXACT
@@ -89,6 +91,9 @@ def split(function: Function, arguments: dict[str, Any]) -> tuple[dict[str, Any]
 def run_once(function: Function, arguments: dict[str, Any]) -> Any:
     """`arguments` are the function's, as `locals()` gives them."""
     src = arguments[next(iter(function.roles))]
+    for value in (*arguments.values(), *_as_tuple(arguments.get("operands"))):
+        if type(value) is Traced:
+            return traced_call(function, arguments, value)
     inputs, keywords, fields = split(function, arguments)
     known = tuple(keywords)
     operands, out = keywords.pop("operands", NO_OPERANDS), keywords.pop("out", None)
@@ -124,6 +129,10 @@ def run_once(function: Function, arguments: dict[str, Any]) -> Any:
     if values:
         inputs |= bound.problem.constants(values, on_host(inputs.get("bias")))
     return bound.run(inputs, src, out)
+
+
+def _as_tuple(operands: Any) -> Sequence[Any]:
+    return operands if isinstance(operands, tuple | list) else ()
 
 
 def read_operands(operands: Any, count: int, engine: str | None) -> dict[str, Array]:

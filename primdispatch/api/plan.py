@@ -13,6 +13,8 @@ import numpy as np
 from primdispatch.api import arrays as foreign
 from primdispatch.api import binder, stored_plan
 from primdispatch.api.binder import NO_OPERANDS, Bound
+from primdispatch.api.traced_calls import traced_call
+from primdispatch.api.tracing import Traced
 from primdispatch.backends.gpu.arrays import on_host
 from primdispatch.backends.numpy.buffers import aligned_empty
 from primdispatch.core.epilogue import quantisation_of
@@ -135,6 +137,8 @@ class Plan:
             self._usual(src, result, *operands)
             return result
 
+        if type(src) is Traced:
+            return self._traced(src, out, operands, quantisation)
         engine = self._attr.engine or "cpu"
         inputs = {"src": foreign.as_source("src", src, engine)}
         foreign.expect("src", inputs["src"], *self._source[:2])
@@ -155,6 +159,15 @@ class Plan:
             shared.function, self._source, shared.arrays, shared.keywords, self._attr
         )
         return restore, (record,)
+
+    def _traced(self, src: Traced, out: Any, operands: Any, quantisation: dict[str, Any]) -> Traced:
+        function, default = self._shared.function, Attr()
+        fields = attrs.asdict(self._attr, recurse=False)
+        fields = {name: value for name, value in fields.items() if value != getattr(default, name)}
+        arrays = {"src": src, **self._shared.arrays}
+        given = {name: arrays.get(role) for name, role in function.roles.items()}
+        others = {"out": out, "operands": operands, "attr": fields | quantisation}
+        return traced_call(function, {**given, **self._shared.keywords, **others}, src)
 
     def _usual_operand(self, name: str) -> Form:
         role, op = self._bound.problem.roles[name], self._bound.binaries[name]

@@ -7,13 +7,15 @@ from typing import Any
 import attrs
 
 from primdispatch.cli import trials
-from primdispatch.cli.peak import Peak, peak_for
 from primdispatch.cli.problems import Case
 from primdispatch.core.types import TOLERANCE
 from primdispatch.dispatch.choice import dispatch
+from primdispatch.dispatch.entries import widest_isa
 from primdispatch.dispatch.report import Report
+from primdispatch.dispatch.walk import threads_of
 from primdispatch.tuning import timing
 from primdispatch.tuning.oracle import oracle_for
+from primdispatch.tuning.peak import Peak, peak_for
 from primdispatch.tuning.workload import Workload
 
 
@@ -116,7 +118,8 @@ def _on_ordinary_data(
 
     progress("peak", 0)
     is_on_cpu = attr.engine_kind == "cpu"
-    peak, workload = peak_for(p, attr) if is_on_cpu else None, Workload(p, attr)
+    isa, workload = None if p.needs_64_bits else widest_isa(attr), Workload(p, attr)
+    peak = peak_for(isa, p.arithmetic, threads_of(attr)) if is_on_cpu else None
     oracle, worthwhile = oracle_for(case.desc, attr, workload), timing.worth_timing(able, effort)
     timed = {each.impl: each for each in able if each in worthwhile or each.impl == report.chosen}
     contenders, errors = {}, {}

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import copy
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, Protocol
@@ -52,6 +53,7 @@ class Loop:
 
 Step = Launch | Call | Loop
 Run = Callable[..., None]  # a loaded program, which takes one array for each argument
+Progress = Callable[[float], None]  # takes the share of the work that is done
 
 
 class Engine(Protocol):
@@ -61,14 +63,18 @@ class Engine(Protocol):
     def alignment(self) -> int:
         """In bytes, of the arrays that its kernels take."""
 
+    @property
+    def place(self) -> str:
+        """Engines with the same place can read what each other keeps."""
+
     def copy(self, target: View, source: View) -> Sequence[Step]:
         """The steps that copy between any strides and types."""
 
     def pack(self, packing: Packing, weights: View, packed: View) -> Sequence[Step]:
         """The steps that fill `packed`."""
 
-    def load(self, program: Program) -> Run:
-        """Compile whatever the program launches."""
+    def load(self, program: Program, lender: Any = ..., progress: Progress | None = None) -> Run:
+        """Compile whatever the program launches. On the CPU, `lender` gives each run its memory."""
 
     def keep(self, array: Any) -> Any:
         """A host array's values, where this engine's programs may read them at any time."""
@@ -91,6 +97,12 @@ class Program:
         self.steps: list[Step] = []
         self.arguments = 0
         self.arena_bytes = self.scratch_bytes = 0
+
+    def with_steps(self, steps: list[Step]) -> Program:
+        """Another program on the same buffers."""
+        other = copy.copy(self)
+        other.steps = steps
+        return other
 
     def argument(self, form: Form, offset: int = 0) -> View:
         """The next of the arrays that each run brings."""

@@ -38,6 +38,7 @@ class Walk(NamedTuple):
 class Choice:
     report: Report
     primitive: Primitive
+    seconds: float  # of one call, estimated or measured
     is_announced: bool = False
 
 
@@ -88,6 +89,19 @@ def choose(p: Problem, attr: Attr) -> Choice:
     return choice
 
 
+def choose_like(p: Problem, attr: Attr, earlier: Choice) -> Choice | None:
+    """The entry of an earlier choice, for a like problem, without asking the others.
+
+    It keeps that choice's report. None if the entry refuses, or timings are to decide.
+    """
+    if attr.heuristics == "measure":
+        return None
+    (candidate,) = walk.ask_all(p, attr, only=earlier.primitive.impl)
+    if candidate.reasons or not candidate.primitive:
+        return None
+    return Choice(earlier.report, candidate.primitive, candidate.seconds or 0.0)
+
+
 def _new_choice(p: Problem, attr: Attr) -> Choice:
     found = dispatch(p, attr)
     if not (found.chosen and found.chosen.primitive):
@@ -103,7 +117,7 @@ def _new_choice(p: Problem, attr: Attr) -> Choice:
                 f"max_scratch={attr.max_scratch} leaves {name} (~{duration(seconds)}); "
                 f"without it, {free.entry.name} would run (~{duration(free.seconds)})"
             )
-    return Choice(found.report, found.chosen.primitive)
+    return Choice(found.report, found.chosen.primitive, seconds)
 
 
 def _warn(message: str) -> None:

@@ -58,6 +58,18 @@ def check_names(entries: tuple[Entry, ...], attr: Attr) -> None:
 def executor_refusals(isa: Isa | None, p: Problem, attr: Attr) -> Iterator[Reason]:
     if isa is None:
         return
+    yield from _machine_refusals(isa, attr)
+    if p.one_call and p.flops < TINY_FLOPS:
+        message = f"one call of {p.flops:,} operations is not worth compiling, want {TINY_FLOPS:,}"
+        yield heuristic("tiny", p.flops, TINY_FLOPS, message=message, fix="use a plan")
+
+
+def widest_isa(attr: Attr) -> Isa | None:
+    """Of those whose code may run."""
+    return next((isa for isa in host_isas() if not any(_machine_refusals(isa, attr))), None)
+
+
+def _machine_refusals(isa: Isa, attr: Attr) -> Iterator[Reason]:
     if isa not in host_isas():
         has = tuple(own.name for own in host_isas())
         yield unsupported("isa", has, isa.name, message=f"this CPU has no {isa.name}")
@@ -72,9 +84,6 @@ def executor_refusals(isa: Isa | None, p: Problem, attr: Attr) -> Iterator[Reaso
         message = "this process may not make memory executable, which generated code needs"
         fix = "lift the system's rule, such as systemd's MemoryDenyWriteExecute"
         yield unsupported("no_exec", False, True, message=message, fix=fix)
-    if p.one_call and p.flops < TINY_FLOPS:
-        message = f"one call of {p.flops:,} operations is not worth compiling, want {TINY_FLOPS:,}"
-        yield heuristic("tiny", p.flops, TINY_FLOPS, message=message, fix="use a plan")
 
 
 def selection_refusals(entry: Entry, attr: Attr) -> Iterator[Reason]:

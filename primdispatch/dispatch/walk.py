@@ -60,15 +60,32 @@ def threads_of(attr: Attr) -> int:
     return attr.threads or core_budget()
 
 
-def ask_all(p: Problem, attr: Attr) -> list[Candidate]:
-    """Every entry's own answer, before any is compared with another."""
+def engine_for(attr: Attr) -> Engine:
+    """The engine of a program with many primitives."""
+    if attr.engine and attr.engine != "cpu":
+        return GpuEngine(attr.engine)
+    return Cpu(entries.widest_isa(attr), min(threads_of(attr), core_budget()))
+
+
+def for_its_list(p: Problem, attr: Attr) -> Attr:
+    """A network's attributes, less the names in `impl` and `skip` that are for other operations."""
+    if not (attr.impl or attr.skip):
+        return attr
+    listed = entries.expand(impls.algorithms_for(p.operation, attr.engine_kind), attr.engine_kind)
+    known = {name for entry in listed for name in (entry.name, entry.algorithm.name)}
+    impl = attr.impl if attr.impl in known else None
+    return attrs.evolve(attr, impl=impl, skip=known.intersection(attr.skip))
+
+
+def ask_all(p: Problem, attr: Attr, only: str | None = None) -> list[Candidate]:
+    """Every entry's own answer, before any is compared with another; or `only` that one's."""
     listed = entries.expand(impls.algorithms_for(p.operation, attr.engine_kind), attr.engine_kind)
     entries.check_names(listed, attr)
     gpu, no_device = _device(attr)
     threads, budget = 1 if attr.deterministic else threads_of(attr), attr.max_scratch
     scratch = (DEFAULT_MAX_SCRATCH, True) if budget is None else (budget, False)
     candidates = []
-    for entry in listed:
+    for entry in (entry for entry in listed if only in (None, entry.name)):
         target = Target(entry.isa, threads, l2_bytes(), *scratch, gpu)
         can_ask = not no_device and not (gpu and p.needs_64_bits)
         answer = entry.algorithm.init_conf(p, target) if can_ask else no_device

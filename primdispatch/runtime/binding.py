@@ -50,12 +50,21 @@ class Binding:
 
     def keep(self, arrays: Mapping[str, Array]) -> None:
         """Take host arrays that every run reads, unless it brings its own for the role."""
-        for name, array in arrays.items():
-            if role := self._roles.get(name):
-                array = converted(array, NUMPY_DTYPES[role.dtype])
-                if role.side is None and array.size:
-                    array = np.ascontiguousarray(np.broadcast_to(array.reshape(-1), role.shape))
-            self._kept[name] = self._engine.keep(array)
+        self._kept |= {name: self.ready(name, array) for name, array in arrays.items()}
+
+    def ready(self, name: str, array: Array) -> Any:
+        """A host array where the engine reads it, and such that no run has to copy it."""
+        role = self._roles.get(name)
+        if role and role.side is None and array.size:
+            array = np.broadcast_to(array.reshape(-1), role.shape)
+        return self.typed(name, array)
+
+    def typed(self, name: str, array: Array) -> Any:
+        """A host array where the engine reads it, with its role's type."""
+        if role := self._roles.get(name):
+            array = converted(array, NUMPY_DTYPES[role.dtype])
+            array = array if role.side else np.require(array, requirements=["C", "A"])
+        return self._engine.keep(array)
 
     @property
     def packing(self) -> Packing:

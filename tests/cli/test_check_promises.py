@@ -9,10 +9,10 @@ from scipy import signal
 from support import oracle
 
 import primdispatch as pdx
-from primdispatch.cli import bench, comparison, peak
+from primdispatch.cli import bench, comparison
 from primdispatch.cli.main import main
 from primdispatch.ops.descriptors import normalise
-from primdispatch.tuning import hard_data, timing
+from primdispatch.tuning import hard_data, peak, timing
 from primdispatch.tuning.oracle import sums
 from primdispatch.tuning.workload import Workload
 
@@ -22,7 +22,7 @@ LAYER = "mb1ic4ih90oc3kh3"  # it has more pixels than the sample
 @pytest.fixture(autouse=True)
 def quick(monkeypatch):
     monkeypatch.setattr(timing, "sleep", lambda seconds: None)
-    monkeypatch.setattr(comparison, "peak_for", lambda p, attr: peak.Peak(1e11, "a guess", 1))
+    monkeypatch.setattr(comparison, "peak_for", lambda *_: peak.Peak(1e11, "a guess", 1))
     for command, effort in bench._EFFORTS.items():
         monkeypatch.setitem(bench._EFFORTS, command, attrs.evolve(effort, turn_seconds=0))
 

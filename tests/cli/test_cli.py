@@ -13,12 +13,12 @@ import pytest
 from support.processes import run_python
 
 import primdispatch as pdx
-from primdispatch.cli import bench, comparison, explain, peak
+from primdispatch.cli import bench, comparison, explain
 from primdispatch.cli.main import main
 from primdispatch.desc.post_ops import BINARY_OPS, ELTWISE_DEFAULTS
 from primdispatch.formats.post_ops import parse_post_ops
 from primdispatch.host.store import KERNELS, TUNING
-from primdispatch.tuning import timing
+from primdispatch.tuning import peak, timing
 from primdispatch.tuning.workload import Workload
 
 LAYER = "mb1ic16ih12oc16kh3ph1"
@@ -30,7 +30,7 @@ posix = pytest.mark.skipif(sys.platform != "linux", reason="needs Linux's limits
 def quick(tmp_path, monkeypatch):
     monkeypatch.setenv("PRIMDISPATCH_CACHE_DIR", str(tmp_path / "cache"))
     monkeypatch.setattr(timing, "sleep", lambda seconds: None)
-    monkeypatch.setattr(comparison, "peak_for", lambda p, attr: peak.Peak(1e11, "a guess", 1))
+    monkeypatch.setattr(comparison, "peak_for", lambda *_: peak.Peak(1e11, "a guess", 1))
     for command, effort in bench._EFFORTS.items():
         monkeypatch.setitem(bench._EFFORTS, command, attrs.evolve(effort, turn_seconds=0))
 

@@ -8,12 +8,12 @@ from hypothesis import strategies as st
 from support import SHARED, unavailable
 
 import primdispatch as pdx
-from primdispatch.cli import comparison, peak
+from primdispatch.cli import comparison
 from primdispatch.cli.main import main
 from primdispatch.cli.problems import case_of
 from primdispatch.formats import log
 from primdispatch.formats.log import read_log
-from primdispatch.tuning import timing
+from primdispatch.tuning import peak, timing
 
 SIZES = "mb1_ic4oc8_ih6oh6kh3sh1dh0ph1_iw6ow6kw3sw1dw0pw1"
 NEW = "src:f32::blocked:acdb::f0 wei:f32:a:blocked:Acdb8a::f0 bia:f32:a:blocked:a::f0 dst:f32:ap:blocked:aBcd8b::f0"  # noqa: E501
@@ -138,7 +138,7 @@ def test_bench_sorts_by_total_time(write, capsys, monkeypatch):
     race = timing.race
     monkeypatch.setattr(timing, "sleep", lambda seconds: None)
     monkeypatch.setattr(timing, "race", lambda *args: dict.fromkeys(race(*args), 0.001))
-    monkeypatch.setattr(comparison, "peak_for", lambda p, attr: peak.Peak(1e11, "a guess", 1))
+    monkeypatch.setattr(comparison, "peak_for", lambda *_: peak.Peak(1e11, "a guess", 1))
     larger = SIZES.replace("mb1", "mb2")
     other = line(2, kind=KIND.replace("jit", "gemm"))
     file = write(HEADER, line(5, larger), line(1), REORDER, line(4), other)

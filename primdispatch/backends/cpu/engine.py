@@ -10,14 +10,15 @@ from typing import Any
 import attrs
 import numpy as np
 
+from primdispatch.backends.cpu.jit.cache import kernel_for
 from primdispatch.backends.cpu.jit.pool import Launches
 from primdispatch.backends.cpu.kernels.strided import copying
 from primdispatch.backends.cpu.kernels.transpose import transposing
 from primdispatch.backends.numpy import team
 from primdispatch.backends.numpy.blas import blas_threads
-from primdispatch.backends.numpy.buffers import borrow, give_back
+from primdispatch.backends.numpy.buffers import SHARED
 from primdispatch.backends.numpy.calls import Calls, copy_call
-from primdispatch.core.program import Launch, Loop, Program, Run, Step
+from primdispatch.core.program import Launch, Loop, Program, Progress, Run, Step
 from primdispatch.core.view import Form, View
 from primdispatch.desc.dtypes import Array
 from primdispatch.desc.memory import Packing
@@ -36,7 +37,7 @@ class Cpu:
     threads: int
     least_generated: int = 0  # the elements of the smallest copy that is worth compiling
 
-    alignment = 1
+    alignment, place = 1, "cpu"
 
     def copy(self, target: View, source: View) -> list[Step]:
         launch = None
@@ -48,16 +49,21 @@ class Cpu:
     def pack(self, packing: Packing, weights: View, packed: View) -> list[Step]:
         return [(packing.pack, weights, packed, self.threads)]
 
-    def load(self, program: Program) -> Run:
+    def load(self, program: Program, lender: Any = SHARED, progress: Progress | None = None) -> Run:
+        if progress:
+            specs = dict.fromkeys(step.kernel for step in program.steps if isinstance(step, Launch))
+            for index, spec in enumerate(specs):
+                progress(index / len(specs))
+                kernel_for(spec)
         run = _loaded(program.steps)
         split, nbytes = program.scratch_bytes, program.scratch_bytes + program.arena_bytes
         if not nbytes:
             return functools.partial(run, _NO_MEMORY, _NO_MEMORY)
 
         def with_memory(*arrays: Array) -> None:
-            memory = borrow(nbytes)
+            memory = lender.borrow(nbytes)
             run(memory, memory[split:] if split < nbytes else memory, *arrays)
-            give_back(memory)
+            lender.give_back(memory)
 
         return with_memory
 

@@ -14,7 +14,7 @@ from primdispatch.backends.gpu.device import Buffer, Device, Queue, open_device
 from primdispatch.backends.gpu.rearrange import Blocks, Rearrange, digits_of
 from primdispatch.backends.gpu.split import Split
 from primdispatch.core.problem import Role
-from primdispatch.core.program import Launch, Program, Run, Step
+from primdispatch.core.program import Launch, Program, Progress, Run, Step
 from primdispatch.core.strides import stored_order
 from primdispatch.core.types import converted
 from primdispatch.core.view import Form, View
@@ -38,6 +38,10 @@ class GpuEngine:
     alignment = ALIGNMENT
 
     @property
+    def place(self) -> str:
+        return self.name
+
+    @property
     def device(self) -> Device:
         """The open device. It is asked for each time, since a forked child may not use it."""
         return open_device(self.name)
@@ -57,7 +61,7 @@ class GpuEngine:
         steps: list[Step] = [(_clear, packed)] if packed.size > weights.size else []
         return steps + [Launch(kernel, views) for kernel in inner.kernels(copy)]
 
-    def load(self, program: Program) -> Run:
+    def load(self, program: Program, lender: Any = None, progress: Progress | None = None) -> Run:
         commands = [self._command(step) for step in program.steps]
         split, nbytes = program.scratch_bytes, program.scratch_bytes + program.arena_bytes
 

@@ -15,9 +15,7 @@ from primdispatch.desc.dtypes import Array
 
 Buffer = TypeVar("Buffer", Array, View)
 
-# Fresh memory costs a page fault per 4 KiB, more than many a layer's arithmetic.
 MAX_IDLE_BYTES = 62 << 20
-_idle: list[Array] = []  # `pop` and `append` are atomic, so there is no lock for `fork` to strand
 
 # In NumPy's C ABI the data pointer comes right after the object header.
 DATA_POINTER_OFFSET = object.__basicsize__
@@ -40,20 +38,32 @@ def aligned_empty(shape: Shape, dtype: np.dtype[Any], strides: Shape | None = No
     return np.ndarray(shape, dtype, raw, -address(raw) % CACHE_LINE, strides)
 
 
-def borrow(nbytes: int) -> Array:
-    """At least this many bytes, for the caller alone until it calls `give_back`."""
-    try:
-        buffer = _idle.pop()
-        if buffer.size >= nbytes:
-            return buffer
-    except IndexError:
-        pass
-    return aligned_empty((round_up(nbytes + 1, 1 << 16),), np.dtype(np.uint8))
+class Lender:
+    """Memory that is kept between calls: fresh pages cost more than many a layer's arithmetic."""
+
+    def __init__(self, most_idle_bytes: float = math.inf) -> None:
+        self._most = most_idle_bytes
+        self.idle: list[Array] = []  # `pop` and `append` are atomic: no lock for `fork` to strand
+
+    def borrow(self, nbytes: int) -> Array:
+        """At least this many bytes, for the caller alone until it calls `give_back`."""
+        try:
+            buffer = self.idle.pop()
+            if buffer.size >= nbytes:
+                return buffer
+        except IndexError:
+            pass
+        return aligned_empty((round_up(nbytes + 1, 1 << 16),), np.dtype(np.uint8))
+
+    def give_back(self, buffer: Array) -> None:
+        if (
+            buffer.size + (sum(idle.size for idle in self.idle[:]) if self.idle else 0)
+            <= self._most
+        ):
+            self.idle.append(buffer)
 
 
-def give_back(buffer: Array) -> None:
-    if buffer.size + (sum(idle.size for idle in _idle[:]) if _idle else 0) <= MAX_IDLE_BYTES:
-        _idle.append(buffer)
+SHARED = Lender(MAX_IDLE_BYTES)  # for all single layers
 
 
 def carved_bytes(shapes: Iterable[Shape], itemsize: int) -> int:

@@ -6,11 +6,9 @@ import attrs
 import numpy as np
 
 from primdispatch.backends.numpy.blas import blas_threads
-from primdispatch.core.problem import Problem
-from primdispatch.desc.attr import Attr
-from primdispatch.dispatch import entries, walk
+from primdispatch.core.types import Arithmetic
 from primdispatch.host.cpu import core_budget
-from primdispatch.host.isa import Isa, host_isas
+from primdispatch.host.isa import Isa
 from primdispatch.tuning import timing
 
 _MATRIX_SIZE = 1536  # large enough for BLAS to reach its best
@@ -24,14 +22,14 @@ class Peak:
     threads: int
 
 
-def peak_for(p: Problem, attr: Attr) -> Peak:
-    """That of the widest ISA whose entries may run; failing one, that of BLAS."""
-    threads = min(walk.threads_of(attr), core_budget())
-    for isa in host_isas():
-        reasons = entries.executor_refusals(isa, p, attr)
-        if not p.needs_64_bits and all(reason.kind == "heuristic" for reason in reasons):
-            return _fma_peak(isa, threads)
-    return _blas_peak(p.arithmetic.name, p.arithmetic.dtype.name, threads)
+def peak_for(isa: Isa | None, arithmetic: Arithmetic, threads: int) -> Peak:
+    """That of generated code on an ISA; with none, that of BLAS."""
+    threads = min(threads, core_budget())
+    return (
+        _fma_peak(isa, threads)
+        if isa
+        else _blas_peak(arithmetic.name, arithmetic.dtype.name, threads)
+    )
 
 
 @functools.cache

@@ -1,0 +1,125 @@
+"""Nodes that compute each element by itself, reductions, and steps that NumPy makes."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from primdispatch.core.view import Dtype
+from primdispatch.desc.dtypes import type_name
+from primdispatch.desc.post_ops import Binary, Eltwise
+from primdispatch.graph import views
+from primdispatch.graph.constants import constant
+from primdispatch.graph.nodes import Node, Unsupported
+from primdispatch.graph.sizes import Dim
+
+_POWERS: dict[float, Callable[[Node], Node]] = {
+    1: lambda x: x,
+    2: lambda x: unary(x, "square"),
+    3: lambda x: binary("mul", unary(x, "square"), x),
+    0.5: lambda x: unary(x, "sqrt"),
+    -0.5: lambda x: binary("div", 1, unary(x, "sqrt")),
+    -1: lambda x: binary("div", 1, x),
+}
+
+
+def require_floats(what: str, *nodes: Node) -> None:
+    for node in nodes:
+        if not (node.is_float and type_name(node.dtype)):
+            raise Unsupported(f"{what} takes floats, not {node.dtype}")
+
+
+def unary(x: Node, name: str, alpha: float | None = None, beta: float | None = None) -> Node:
+    """The arguments after `x` are those of `Eltwise`."""
+    require_floats(name, x)
+    return Node("elementwise", {"src": x}, x.shape, x.dtype, post_ops=(Eltwise(name, alpha, beta),))
+
+
+def binary(op: str, a: Any, b: Any, dtype: Dtype | None = None) -> Node:
+    """`op` is that of a `Binary`. One side may be a number. The result has the wider type."""
+    nodes = [each for each in (a, b) if isinstance(each, Node)]
+    require_floats(op, *nodes)
+    if dtype is None:
+        dtype = max((each.dtype for each in nodes), key=lambda kind: kind.itemsize)
+    number = np.float64 if dtype.itemsize == 8 else np.float32
+    a, b = (each if isinstance(each, Node) else constant(each, number) for each in (a, b))
+    if op in ("add", "mul", "min", "max") and a.is_known:
+        a, b = b, a
+    shape = views.broadcast_shapes(a.shape, b.shape)
+    inputs = {"src": views.with_axes(a, len(shape)), "operand0": views.with_axes(b, len(shape))}
+    return Node("elementwise", inputs, shape, dtype, post_ops=(Binary(op),))
+
+
+def power(x: Node, exponent: float) -> Node:
+    if exponent not in _POWERS:
+        raise Unsupported(f"no primitive takes the power {exponent}")
+    require_floats("a power", x)
+    return _POWERS[exponent](x)
+
+
+def convert(x: Node, dtype: Dtype) -> Node:
+    """Integers saturate, and take the nearest value, ties to even."""
+    if x.dtype == dtype:
+        return x
+    if not (type_name(dtype) and (type_name(x.dtype) or x.dtype == bool)) or dtype == np.uint64:
+        raise Unsupported(f"no primitive converts {x.dtype} to {dtype}")
+    is_exact = dtype.kind == "f" and x.dtype.itemsize < dtype.itemsize > 2
+    return Node("elementwise", {"src": x}, x.shape, dtype, is_rounded=not is_exact)
+
+
+def quantise(x: Node, scale: Node, zero_point: Node) -> Node:
+    """round(x / scale) + zero_point, in the type of `zero_point`. Both broadcast to `x`."""
+    wide = np.dtype(np.float32)
+    whole = unary(binary("div", x, scale, wide), "round")
+    return convert(binary("add", whole, convert(zero_point, wide)), zero_point.dtype)
+
+
+def dequantise(x: Node, scale: Node, zero_point: Node) -> Node:
+    """(x - zero_point) * scale, in the type of `scale`. Both broadcast to `x`."""
+    if x.is_float or not type_name(x.dtype):
+        raise Unsupported(f"no primitive dequantises {x.dtype}")
+    require_floats("a scale", scale)
+    inputs = {"src": x, "scale": scale, "zero_point": zero_point}
+    inputs = {role: views.with_axes(each, x.ndim) for role, each in inputs.items()}
+    return Node("dequantise", inputs, x.shape, scale.dtype)
+
+
+def reduce(x: Node, kind: str, axes: Sequence[int], keepdims: bool = True) -> Node:
+    """`kind` is "sum", "mean", "max" or "min"."""
+    require_floats(kind, x)
+    axes = tuple(sorted({views.axis_of(axis, x.ndim) for axis in axes}))
+    if not all(x.shape[axis] for axis in axes):
+        raise Unsupported(f"a {kind} of no values")
+    shape = tuple(1 if axis in axes else size for axis, size in enumerate(x.shape))
+    result = Node("reduce", {"src": x}, shape, x.dtype, {"kind": kind, "axes": axes}) if axes else x
+    kept = [size for axis, size in enumerate(shape) if keepdims or axis not in axes]
+    return views.reshape(result, kept)
+
+
+def host(
+    function: Callable[..., Any],
+    inputs: Sequence[Node],
+    shape: Sequence[Dim],
+    dtype: Dtype,
+    arguments: Sequence[Any] = (),
+    reason: str = "it has no primitive",
+) -> Node:
+    """A step inside the program that calls `function(*arrays, *arguments)`, which must be pure.
+
+    The arguments may hold sizes. The arrays have any strides, and last only for the call.
+    """
+    named = {f"input{index}": each for index, each in enumerate(inputs)}
+    keywords = {"function": function, "arguments": tuple(arguments), "reason": reason}
+    return Node("host", named, tuple(shape), np.dtype(dtype), keywords)
+
+
+def where(condition: Node, then: Node, otherwise: Node) -> Node:
+    """Both sides have one type."""
+    inputs = (condition, then, otherwise)
+    return host(np.where, inputs, views.broadcast_shapes(*(x.shape for x in inputs)), then.dtype)
+
+
+def is_nan(x: Node) -> Node:
+    return host(np.isnan, [x], x.shape, np.dtype(bool))

@@ -1,0 +1,169 @@
+"""What runs where in a network, and where its time goes."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import attrs
+
+from primdispatch.core.types import F32
+from primdispatch.dispatch import render
+from primdispatch.dispatch.choice import Choice
+from primdispatch.dispatch.entries import widest_isa
+from primdispatch.dispatch.report import Report
+from primdispatch.dispatch.walk import threads_of
+from primdispatch.graph.nodes import Node
+from primdispatch.ops.window import by
+from primdispatch.tuning.peak import peak_for
+from primdispatch.units import counted, duration
+
+_SHOWN_ROWS, _WIDEST_NAME, _WIDEST_OPERATIONS = 30, 32, 40
+_NOTABLE_SHARE = 0.1
+_HOST_SECONDS_PER_VALUE, _HOST_SECONDS = 2e-9, 1e-5  # a guess at a step that has no estimate
+
+
+@attrs.frozen
+class Row:
+    """One fused node. It has an `impl` and a `report`, or else the `reason` why it runs outside."""
+
+    name: str
+    operations: tuple[str, ...]
+    impl: str | None = None
+    report: Report | None = attrs.field(default=None, repr=False)
+    reason: str | None = None
+    shape: tuple[int, ...] = ()  # of its result
+    flops: int = 0  # of the plainest algorithm
+    seconds: float = 0.0
+    is_measured: bool = False  # else `seconds` is an estimate
+    share: float = 0.0  # of the whole network's time
+    peak_share: float | None = None  # of the machine's best rate, where it was measured
+
+
+def outside(name: str, operations: Iterable[str], reason: str, shape: tuple[int, ...] = ()) -> Row:
+    """The row of something that no primitive computes."""
+    seconds = _HOST_SECONDS + _HOST_SECONDS_PER_VALUE * math.prod(shape)
+    return Row(name, tuple(operations), reason=reason, shape=shape, seconds=seconds)
+
+
+def row_of(node: Node, shape: tuple[int, ...], outcome: Choice | str) -> Row:
+    """It is named after the first of the node's origins."""
+    name = node.origins[0].name if node.origins else ""
+    operations = tuple(each.operation for each in node.origins) or ("copy",)
+    if isinstance(outcome, str):
+        return outside(name, operations, outcome, shape)
+    primitive = outcome.primitive
+    if node.op == "elementwise" and not node.post_ops and node.dtype == node.src.dtype:
+        operations = ("copy",)
+    flops = primitive.problem.flops
+    return Row(
+        name, operations, primitive.impl, outcome.report, None, shape, flops, outcome.seconds
+    )
+
+
+@attrs.frozen(repr=False)
+class Explanation(render.Printable):
+    """`layers` are in the order of running. It prints the largest, with equal ones as one line."""
+
+    layers: tuple[Row, ...]
+    notes: tuple[str, ...] = ()
+
+    @classmethod
+    def of(cls, rows: Iterable[Row], notes: Iterable[str] = ()) -> Explanation:
+        rows = list(rows)
+        total = sum(row.seconds for row in rows) or 1.0
+        shared = (attrs.evolve(r, share=r.seconds / total, peak_share=_of_peak(r)) for r in rows)
+        return cls(tuple(shared), tuple(notes))
+
+    @property
+    def seconds(self) -> float:
+        return sum(row.seconds for row in self.layers)
+
+    def to_dict(self) -> dict[str, Any]:
+        """For JSON. The reports are left out."""
+        skipped = attrs.filters.exclude("report")
+        layers = [attrs.asdict(row, recurse=False, filter=skipped) for row in self.layers]
+        return {"seconds": self.seconds, "layers": layers, "advice": list(self.advice())}
+
+    def folded(self) -> list[list[Row]]:
+        """Groups of equal rows, the one with the most time first."""
+        groups: dict[Any, list[Row]] = {}
+        for row in self.layers:
+            problem = row.report and row.report.problem
+            groups.setdefault(
+                (row.operations, row.shape, row.impl, row.reason, problem), []
+            ).append(row)
+        return sorted(groups.values(), key=lambda group: -sum(row.share for row in group))
+
+    def advice(self) -> Iterator[str]:
+        """What a user could change."""
+        outer = [row for row in self.layers if row.reason]
+        if (share := sum(row.share for row in outer)) > _NOTABLE_SHARE:
+            worst = max(outer, key=lambda row: row.seconds)
+            yield f"{share:.0%} runs outside primdispatch, most in {', '.join(worst.operations)}."
+        fixes: dict[str, float] = {}
+        for row in self.layers:
+            for fix in _fixes(row):
+                fixes[fix] = fixes.get(fix, 0) + row.share
+        for fix, share in fixes.items():
+            if share > _NOTABLE_SHARE:
+                yield f"{share:.0%} does not run on generated code: {fix}."
+        if sum(row.share for row in self.layers if row.operations == ("copy",)) > _NOTABLE_SHARE:
+            yield "Copies take over a tenth: pass channels-last arrays, and transpose less."
+        yield from self.notes
+
+    def lines(self) -> list[render.Line]:
+        is_measured, groups = any(row.is_measured for row in self.layers), self.folded()
+        head = ["layer", "operations", "result", "implementation", "count", "share"]
+        table = [[*head, "time", "of peak"] if is_measured else head]
+        table += [_cells(group)[: len(table[0])] for group in groups[:_SHOWN_ROWS]]
+        widths = [max(map(len, column)) for column in zip(*table, strict=True)]
+        lines: list[render.Line] = []
+        for cells in table:
+            parts = (
+                c.ljust(w) if n < 4 else c.rjust(w)
+                for n, (c, w) in enumerate(zip(cells, widths, strict=True))
+            )
+            lines.append([("  ".join(parts), "quiet" if cells is table[0] else "")])
+        if rest := [row for group in groups[_SHOWN_ROWS:] for row in group]:
+            share = sum(row.share for row in rest)
+            lines.append(
+                [(f"and {len(rest):,} smaller, with {share:.0%}; all are in .layers", "quiet")]
+            )
+        total = duration(self.seconds) if is_measured else f"~{duration(self.seconds)}"
+        lines.append([(f"Total: {counted(len(self.layers), 'layer')}, {total}", "")])
+        return lines + [[(text, "fix")] for text in self.advice()]
+
+
+def _of_peak(row: Row) -> float | None:
+    if not (row.is_measured and row.report and row.seconds) or row.report.attr.engine_kind != "cpu":
+        return None
+    attr = row.report.attr
+    return row.flops / row.seconds / peak_for(widest_isa(attr), F32, threads_of(attr)).flops
+
+
+def _fixes(row: Row) -> set[str]:
+    """For the reasons that keep a row off generated code, which a user can do something about."""
+    if not (row.report and row.impl and row.impl.endswith((":numpy", ":scipy"))):
+        return set()
+    reasons = (reason for verdict in row.report.verdicts for reason in verdict.reasons)
+    return {r.fix for r in reasons if r.fix and r.code in ("extra", "executor_dtype", "no_exec")}
+
+
+def _cells(group: list[Row]) -> list[str]:
+    row, peaks = group[0], [each.peak_share for each in group if each.peak_share is not None]
+    operations = ", ".join(dict.fromkeys(row.operations))
+    name = "".join(c if c.isprintable() else "?" for c in row.name) or "(model)"
+    return [
+        name if len(name) <= _WIDEST_NAME else f"...{name[3 - _WIDEST_NAME :]}",
+        operations
+        if len(operations) <= _WIDEST_OPERATIONS
+        else f"{operations[: _WIDEST_OPERATIONS - 3]}...",
+        by(row.shape),
+        row.impl or str(row.reason),
+        str(len(group)),
+        f"{sum(each.share for each in group):.1%}",
+        duration(sum(each.seconds for each in group)),
+        f"{sum(peaks) / len(peaks):.0%}" if peaks else "",
+    ]

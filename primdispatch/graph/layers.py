@@ -1,0 +1,256 @@
+"""Nodes of the primitives. Images are (n, c, *space), and the meanings are PyTorch's."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from primdispatch.core.view import Dtype
+from primdispatch.desc.conv import output_size, transposed_size
+from primdispatch.desc.dtypes import BYTES, type_name
+from primdispatch.errors import InvalidArguments
+from primdispatch.graph import views
+from primdispatch.graph.arithmetic import binary, convert, reduce, require_floats, unary
+from primdispatch.graph.nodes import Node, Unsupported
+from primdispatch.graph.sizes import Dim, Dims
+from primdispatch.ops.arguments import Function
+from primdispatch.ops.attention import ATTENTION
+from primdispatch.ops.axes import padding_pairs
+from primdispatch.ops.convolution.arguments import CONV, CONV_TRANSPOSE
+from primdispatch.ops.elementwise import ELEMENTWISE
+from primdispatch.ops.group_norm import GROUP_NORM
+from primdispatch.ops.lines import LAYER_NORM, RMS_NORM, SOFTMAX
+from primdispatch.ops.matmul.arguments import MATMUL
+from primdispatch.ops.pooling.arguments import AVG_POOL, MAX_POOL, pooled_size
+from primdispatch.ops.reduction import REDUCE
+from primdispatch.ops.resize import RESIZE
+
+_ON_IMAGES = (CONV, CONV_TRANSPOSE, MAX_POOL, AVG_POOL, RESIZE, GROUP_NORM)
+_OTHERS = (MATMUL, SOFTMAX, LAYER_NORM, RMS_NORM, REDUCE, ATTENTION, ELEMENTWISE)
+FUNCTIONS: dict[str, Function] = {each.name: each for each in (*_ON_IMAGES, *_OTHERS)}
+ON_IMAGES = frozenset(each.name for each in _ON_IMAGES)
+ON_LINES = frozenset(each.name for each in (SOFTMAX, LAYER_NORM, RMS_NORM))
+PRODUCTS = frozenset(each.name for each in (CONV, CONV_TRANSPOSE, MATMUL))
+
+Padding = str | Sequence[tuple[Dim, Dim]]  # "same" has any odd cell after
+
+
+def _given(**inputs: Node | None) -> dict[str, Node]:
+    return {role: node for role, node in inputs.items() if node is not None}
+
+
+def _spatial_rank(what: str, x: Node) -> int:
+    if not 3 <= x.ndim <= 5:
+        raise Unsupported(f"{what} takes 1 to 3 spatial axes, not {x.ndim - 2}")
+    if not all(x.shape[1:]):
+        raise Unsupported(f"{what} of an empty image, {x.shape}")
+    return x.ndim - 2
+
+
+def _product_type(what: str, x: Node, weights: Node) -> Dtype:
+    """Two 8-bit arrays give exact sums."""
+    if type_name(x.dtype) in BYTES and type_name(weights.dtype) in BYTES:
+        return np.dtype(np.int32)
+    require_floats(what, x, weights)
+    return x.dtype
+
+
+def _pairs(padding: Padding, axes: Any, transposed: bool = False) -> tuple[tuple[Dim, Dim], ...]:
+    pairs = padding_pairs(padding, axes, transposed) if isinstance(padding, str) else padding
+    if len(pairs) != len(axes):
+        raise InvalidArguments(f"padding {padding} is not for {len(axes)} spatial axes")
+    return tuple((before, after) for before, after in pairs)
+
+
+def _axes(x: Node, *values: Sequence[Dim] | None) -> list[Any]:
+    """For each spatial axis, its size and its entry of each of `values`, which are 1 by default."""
+    lists = [(1,) * (x.ndim - 2) if each is None else tuple(each) for each in values]
+    if any(len(each) != x.ndim - 2 for each in lists):
+        raise InvalidArguments(f"an image of shape {x.shape} does not suit a window of {lists}")
+    return list(zip(x.shape[2:], *lists, strict=True))
+
+
+def conv(
+    x: Node,
+    weights: Node,
+    bias: Node | None = None,
+    *,
+    stride: Sequence[int] | None = None,
+    dilation: Sequence[int] | None = None,
+    padding: Padding = "valid",
+    padding_mode: str = "zeros",
+    groups: int = 1,
+    transposed: bool = False,
+) -> Node:
+    """A transposed one has weights of (ic, oc / groups, *kernel); negative padding lengthens it."""
+    _spatial_rank("a convolution", x)
+    axes = _axes(x, weights.shape[2:], stride, dilation)
+    pairs, size_of = (
+        _pairs(padding, axes, transposed),
+        transposed_size if transposed else output_size,
+    )
+    size = [size_of(*(*axis, sum(sides))) for axis, sides in zip(axes, pairs, strict=True)]
+    inputs, outputs = weights.shape[:2] if transposed else weights.shape[1::-1]
+    if x.shape[1] != (inputs if transposed else inputs * groups) or any(n < 1 for n in size):
+        raise InvalidArguments(f"weights {weights.shape} in {groups} groups do not suit {x.shape}")
+    keywords: dict[str, Any] = {"layout": None, "weights_layout": None, "algorithm": "auto"}
+    keywords |= {"stride": tuple(a[2] for a in axes), "dilation": tuple(a[3] for a in axes)}
+    keywords |= {"padding": pairs, "groups": groups}
+    keywords |= {"output_padding": 0} if transposed else {"padding_mode": padding_mode}
+    return Node(
+        "conv_transpose" if transposed else "conv",
+        _given(src=x, weights=weights, bias=bias),
+        (x.shape[0], outputs * groups if transposed else outputs, *size),
+        _product_type("a convolution", x, weights),
+        keywords,
+    )
+
+
+def matmul(a: Node, b: Node) -> Node:
+    """With `numpy.matmul`'s shapes."""
+    dtype = _product_type("a matmul", a, b)
+    if not (a.ndim and b.ndim) or a.shape[-1] != b.shape[max(b.ndim - 2, 0)]:
+        raise InvalidArguments(f"{a.shape} and {b.shape} cannot be multiplied")
+    rows, columns = a.shape[-2:-1], b.shape[-1:] if b.ndim > 1 else ()
+    batch = views.broadcast_shapes(a.shape[:-2], b.shape[:-2])
+    inputs = {
+        "src": views.with_axes(a, 2),
+        "weights": b if columns else views.reshape(b, (*b.shape, 1)),
+    }
+    product = Node("matmul", inputs, (*batch, *(rows or (1,)), *(columns or (1,))), dtype)
+    return views.reshape(product, (*batch, *rows, *columns))
+
+
+def pool(
+    x: Node,
+    kind: str,
+    kernel: Sequence[Dim],
+    *,
+    stride: Sequence[Dim] | None = None,
+    dilation: Sequence[int] | None = None,
+    padding: Padding = "valid",
+    ceil_mode: bool = False,
+    counts_padding: bool = False,
+) -> Node:
+    """`kind` is "max" or "avg". The stride is 1 by default."""
+    _spatial_rank("a pooling", x)
+    if kind == "avg" or not type_name(x.dtype) or x.dtype == np.uint64:
+        require_floats("a pooling", x)
+    axes = _axes(x, kernel, stride, dilation)
+    pairs = _pairs(padding, axes)
+    size = [pooled_size(*(*a, *sides, ceil_mode)) for a, sides in zip(axes, pairs, strict=True)]
+    if any(n < 1 for n in size):
+        raise InvalidArguments(f"a window of {kernel} does not fit {x.shape} with padding {pairs}")
+    keywords: dict[str, Any] = {"padding": pairs, "ceil_mode": ceil_mode, "output_size": None}
+    for index, name in enumerate(("kernel_size", "stride", "dilation"), 1):
+        keywords[name] = tuple(axis[index] for axis in axes)
+    keywords |= {"layout": None} | ({"count_include_pad": counts_padding} if kind == "avg" else {})
+    return Node(f"{kind}_pool", {"src": x}, (*x.shape[:2], *size), x.dtype, keywords)
+
+
+def adaptive_pool(x: Node, kind: str, size: Sequence[Dim]) -> Node:
+    rank = _spatial_rank("a pooling", x)
+    require_floats("an adaptive pooling", x)
+    if all(n == 1 for n in size):
+        return reduce(x, "max" if kind == "max" else "mean", range(2, 2 + rank))
+    keywords = {"kernel_size": None, "stride": None, "padding": 0, "dilation": 1, "layout": None}
+    keywords |= {"ceil_mode": False, "output_size": tuple(size)}  # type: ignore[dict-item]
+    return Node(f"{kind}_pool", {"src": x}, (*x.shape[:2], *size), x.dtype, keywords)
+
+
+def resize(
+    x: Node,
+    size: Sequence[Dim] | None = None,
+    *,
+    scale_factor: Sequence[float] | None = None,
+    mode: str = "nearest",
+    align_corners: bool = False,
+    mapping: tuple[str, str] | None = None,
+) -> Node:
+    """`mapping` names one of `ops.resize`'s `COORDINATES` and `ROUNDINGS`, in place of `mode`."""
+    _spatial_rank("a resize", x)
+    is_linear = mapping[1] == "linear" if mapping else "linear" in mode
+    if is_linear or not type_name(x.dtype) or x.dtype == np.uint64:
+        require_floats("a resize", x)
+    keywords = {"mode": mode, "align_corners": align_corners, "mapping": mapping, "layout": None}
+    sizes = {"size": size and tuple(size), "scale_factor": scale_factor and tuple(scale_factor)}
+    outputs = size or [math.floor(n * factor) for n, factor in _axes(x, scale_factor)]
+    return Node("resize", {"src": x}, (*x.shape[:2], *outputs), x.dtype, keywords | sizes)
+
+
+def softmax(x: Node, axis: int, log: bool = False) -> Node:
+    require_floats("a softmax", x)
+    lines = views.moveaxis(x, axis, -1)
+    result = Node("softmax", {"src": lines}, lines.shape, x.dtype, {"axis": -1, "log": log})
+    return views.moveaxis(result, -1, axis)
+
+
+def norm(x: Node, axes: Sequence[int], epsilon: float, is_centred: bool = True) -> Node:
+    """The layer norm over those axes, or else the RMS norm. `affine` gives it a scale."""
+    require_floats("a norm", x)
+    axes = sorted(views.axis_of(axis, x.ndim) for axis in axes)
+    order = (*(axis for axis in range(x.ndim) if axis not in axes), *axes)
+    lines = views.transpose(x, order)
+    keywords = {"normalized_shape": lines.shape[-len(axes) :], "eps": epsilon}
+    op = "layer_norm" if is_centred else "rms_norm"
+    return views.transpose(
+        Node(op, {"src": lines}, lines.shape, x.dtype, keywords), views.inverse(order)
+    )
+
+
+def group_norm(x: Node, groups: Dim, epsilon: float) -> Node:
+    require_floats("a norm", x)
+    image = x if 3 <= x.ndim <= 5 else views.reshape(x, (*x.shape[:2], math.prod(x.shape[2:])))
+    _spatial_rank("a group norm", image)
+    keywords = {"num_groups": groups, "eps": epsilon, "layout": None}
+    return views.reshape(
+        Node("group_norm", {"src": image}, image.shape, x.dtype, keywords), x.shape
+    )
+
+
+def per_channel(x: Node, values: Node) -> Node:
+    """One value for each of an image's channels, shaped to broadcast to it."""
+    return views.reshape(values, (-1, *(1,) * (x.ndim - 2)))
+
+
+def affine(x: Node, scale: Node | None, shift: Node | None) -> Node:
+    """x * scale + shift, in the type of `x`."""
+    x = x if scale is None else binary("mul", x, scale, x.dtype)
+    return x if shift is None else binary("add", x, shift, x.dtype)
+
+
+def batch_norm(
+    x: Node, mean: Node, variance: Node, weight: Node | None, bias: Node | None, epsilon: float
+) -> Node:
+    """With fixed statistics. Its scale and shift are worked out in f64, and never 16 bits."""
+    wide, kept = np.dtype(np.float64), np.dtype(np.float64 if x.dtype.itemsize == 8 else np.float32)
+    mean, variance = convert(mean, wide), convert(variance, wide)
+    deviation = unary(binary("add", variance, epsilon), "sqrt")
+    scale = binary("div", 1 if weight is None else convert(weight, wide), deviation)
+    shift = binary("sub", 0 if bias is None else convert(bias, wide), binary("mul", mean, scale))
+    return affine(x, *(per_channel(x, convert(each, kept)) for each in (scale, shift)))
+
+
+def attention(
+    query: Node,
+    key: Node,
+    value: Node,
+    mask: Node | None = None,
+    *,
+    is_causal: bool = False,
+    scale: Any = None,
+) -> Node:
+    require_floats("attention", query, key, value)
+    if min(query.ndim, key.ndim, value.ndim) < 2 or not all((*key.shape[-2:], value.shape[-1])):
+        raise Unsupported(f"attention of {query.shape}, {key.shape} and {value.shape}")
+    ndim = max(query.ndim, key.ndim, value.ndim)
+    heads: Dims = views.broadcast_shapes(key.shape[-3:-2], value.shape[-3:-2])
+    if query.ndim > 2 and (query.shape[-3] != 1 or not heads):
+        heads = query.shape[-3:-2]
+    images = views.broadcast_shapes(query.shape[:-3], key.shape[:-3], value.shape[:-3])
+    shape = (*images, *heads, query.shape[-2], value.shape[-1])[-ndim:]
+    inputs = _given(src=query, key=key, value=value, mask=mask)
+    return Node("attention", inputs, shape, query.dtype, {"is_causal": is_causal, "scale": scale})

@@ -1,0 +1,134 @@
+"""A graph is its outputs: each node is one array, and knows the nodes that it is made from."""
+
+from __future__ import annotations
+
+import contextlib
+import contextvars
+import itertools
+import math
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import attrs
+import numpy as np
+
+from primdispatch.core.view import Dtype
+from primdispatch.desc.post_ops import PostOp
+from primdispatch.errors import InvalidArguments
+from primdispatch.graph.sizes import Dims, Tape, Values, settled, tape_of
+
+VIEWS = frozenset(("reshape", "transpose", "slice", "broadcast"))
+# Where all their inputs are known, NumPy computes these before any call.
+FOLDABLE = VIEWS | {"constant", "concatenate", "pad", "elementwise", "dequantise", "reduce", "host"}
+
+
+class Unsupported(InvalidArguments):
+    """No primitive does this. A front end runs such an operation itself."""
+
+
+@attrs.frozen(eq=False)
+class Origin:
+    """One of a model's operations, for explain."""
+
+    name: str
+    operation: str
+    serial: int = attrs.field(factory=itertools.count().__next__)
+
+
+_origin: contextvars.ContextVar[Origin | None] = contextvars.ContextVar("origin", default=None)
+
+
+@contextlib.contextmanager
+def translating(name: str, operation: str) -> Iterator[None]:
+    """The nodes that are made inside stand for that operation of the model."""
+    token = _origin.set(Origin(name, operation))
+    try:
+        yield
+    finally:
+        _origin.reset(token)
+
+
+@attrs.define(eq=False, repr=False)
+class Node:
+    """Its `inputs` go by role, and the operands of its post-ops are among them.
+
+    A primitive's `op` and `keywords` are those of its `Function`, with channels first.
+    """
+
+    op: str
+    inputs: dict[str, Node]
+    shape: Dims
+    dtype: Dtype
+    keywords: dict[str, Any] = attrs.Factory(dict)
+    post_ops: tuple[PostOp, ...] = ()
+    attr: dict[str, Any] = attrs.Factory(dict)  # its own fields of `Attr`
+    is_rounded: bool = False  # its type rounds on purpose, so no more post-ops may join it
+    origins: tuple[Origin, ...] = attrs.Factory(lambda: tuple(filter(None, [_origin.get()])))
+    serial: int = attrs.field(factory=itertools.count().__next__)
+    is_known: bool = attrs.field(init=False)  # it depends on constants and sizes alone
+    tape: Tape | None = attrs.field(init=False)  # if it is known, and depends on sizes
+
+    def __attrs_post_init__(self) -> None:
+        self.shape = tuple(map(settled, self.shape))
+        self.is_known = self.op in FOLDABLE and all(each.is_known for each in self.inputs.values())
+        self.tape = tape_of((self.shape, self.keywords, self.inputs)) if self.is_known else None
+
+    def __repr__(self) -> str:
+        return f"<{self.op} {self.dtype} {self.shape}>"
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    @property
+    def size(self) -> Any:
+        return math.prod(self.shape)
+
+    @property
+    def src(self) -> Node:
+        return self.inputs["src"]
+
+    @property
+    def is_constant(self) -> bool:
+        return self.is_known and self.tape is None
+
+    @property
+    def is_float(self) -> bool:
+        return self.dtype.kind not in "iub"
+
+    def but(self, **changes: Any) -> Node:
+        return attrs.evolve(self, **changes)
+
+    def resolved(self, values: Values) -> np.ndarray[Any, Any]:
+        """The array of a node that is known."""
+        from primdispatch.graph.constants import evaluate
+
+        return evaluate(self, values)
+
+
+def origins_of(nodes: Iterable[Node]) -> tuple[Origin, ...]:
+    found = {origin for node in nodes for origin in node.origins}
+    return tuple(sorted(found, key=lambda origin: origin.serial))
+
+
+def in_order(outputs: Iterable[Node]) -> list[Node]:
+    """All that the outputs need, each after its inputs. Known nodes hide their own."""
+    ordered, seen = [], set()
+    stack = [(node, False) for node in reversed(list(outputs))]
+    while stack:
+        node, is_ready = stack.pop()
+        if is_ready:
+            ordered.append(node)
+        elif node not in seen:
+            seen.add(node)
+            stack.append((node, True))
+            inputs = () if node.is_known else node.inputs.values()
+            stack += [(each, False) for each in sorted(inputs, key=lambda n: -n.serial)]
+    return ordered
+
+
+def uses_of(nodes: Iterable[Node], outputs: Iterable[Node]) -> Counter[Node]:
+    uses = Counter(outputs)
+    uses.update(each for node in nodes if not node.is_known for each in node.inputs.values())
+    return uses

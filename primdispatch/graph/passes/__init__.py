@@ -1,0 +1,27 @@
+"""Rewriting a graph. Each pass gives the same results as before, up to rounding."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from primdispatch.graph.nodes import Node
+from primdispatch.graph.passes import activations, fusion, padding, patterns, quantised
+from primdispatch.graph.passes.rewriting import rewritten
+
+
+def optimised(outputs: Sequence[Node], folds_scales: bool = True) -> list[Node]:
+    """`folds_scales` lets a constant factor join a product's weights, which then become f32."""
+    stages = (
+        (quantised.move_past_exact_steps, activations.recognise, patterns.recognise),
+        (quantised.integer_product, padding.into_window),
+        (quantised.round_in_floats, padding.as_joins),
+        (fusion.fold, fusion.fuse) if folds_scales else (fusion.fuse,),
+        (quantised.as_chain,),
+        (fusion.fuse,),
+    )
+    return rewritten(outputs, stages)
+
+
+def lowered(outputs: Sequence[Node]) -> list[Node]:
+    """With only what must be rewritten for it to run."""
+    return rewritten(outputs, [(padding.as_joins, quantised.as_chain)])

@@ -1,0 +1,181 @@
+"""Elementwise nodes join the primitive before them: its weights, or else its epilogue."""
+
+from __future__ import annotations
+
+import attrs
+import numpy as np
+
+from primdispatch.desc.dtypes import type_name
+from primdispatch.desc.post_ops import Binary, PostOp
+from primdispatch.graph import arithmetic, layers, views
+from primdispatch.graph.constants import evaluate
+from primdispatch.graph.nodes import Node, origins_of
+from primdispatch.graph.passes.quantised import parameters
+from primdispatch.graph.passes.rewriting import Uses, function_of, sides
+from primdispatch.graph.sizes import fixed
+
+_MOST_POST_OPS = 16
+_F32 = np.dtype(np.float32)
+
+Path = list[Node]  # views that lose no element, from the last back to the first
+
+
+def _producer(node: Node, uses: Uses) -> tuple[Node, Path] | None:
+    """The primitive whose result only this use reads, and the views on the way."""
+    path = []
+    while node.op in ("reshape", "transpose") and uses[node] <= 1 and not node.is_known:
+        path.append(node)
+        node = node.src
+    is_free = uses[node] <= 1 and not (node.is_known or node.is_rounded)
+    return (node, path) if node.op in layers.FUNCTIONS and is_free else None
+
+
+def _undone(operand: Node, path: Path) -> Node | None:
+    """The operand as it would have been before the views, if it needs no copy for that."""
+    for view in path:
+        before = view.src.shape
+        if view.op == "transpose":
+            operand = views.transpose(operand, views.inverse(view.keywords["order"]))
+        elif all(size == 1 for size in operand.shape):
+            operand = views.reshape(operand, (1,) * len(before))
+        elif views.same_shape(operand.shape, view.shape):
+            operand = views.reshape(operand, before)
+        elif before and views.same_shape((operand.size, operand.shape[-1]), before[-1:] * 2):
+            operand = views.reshape(operand, (*(1,) * (len(before) - 1), before[-1]))
+        else:
+            return None
+    return operand
+
+
+def _redone(node: Node, path: Path) -> Node:
+    for view in reversed(path):
+        node = view.but(inputs={"src": node}, dtype=node.dtype)
+    return node
+
+
+def _channel_axes(node: Node) -> range:
+    """Those along which a small operand of its epilogue may vary."""
+    if node.op in layers.ON_IMAGES:
+        return range(1, 2)
+    count = len(node.keywords.get("normalized_shape", (1,)))
+    return range(0) if node.op == "reduce" else range(node.ndim - count, node.ndim)
+
+
+def _is_per_channel(operand: Node, node: Node) -> bool:
+    axes = _channel_axes(node)
+    wanted = tuple(size if axis in axes else 1 for axis, size in enumerate(node.shape))
+    return all(size == 1 for size in operand.shape) or views.same_shape(operand.shape, wanted)
+
+
+def fold(node: Node, uses: Uses) -> Node | None:
+    """A constant factor or term, for each channel, joins a product's weights and bias."""
+    function = function_of(node)
+    if function not in ("mul", "div", "add", "sub"):
+        return None
+    ((x, given), *_), found = sides(node, function), _producer(node.src, uses)
+    if not (found and given.is_constant and x.dtype == node.dtype and x.shape == node.shape):
+        return None
+    product, path = found
+    operand = _undone(given, path)
+    if not (operand and _is_foldable(product) and _is_per_channel(operand, product)):
+        return None
+    # Folded values are never rounded to 16 bits.
+    wide = product.dtype if product.dtype.itemsize == 8 else _F32
+    channels = fixed(product.shape[_channel_axes(product)[0]])
+    values = views.broadcast(views.reshape(arithmetic.convert(operand, wide), (-1,)), (channels,))
+    inputs = dict(product.inputs)
+    if function in ("mul", "div"):
+        if not (np.isfinite(factors := evaluate(values)).all() and factors.all()):
+            return None
+        inputs["weights"] = _scaled_weights(product, function, values)
+    if "bias" in inputs or function in ("add", "sub"):
+        inputs["bias"] = arithmetic.binary(function, inputs.get("bias", 0), values, wide)
+    return _redone(product.but(inputs=inputs, origins=origins_of([product, node])), path)
+
+
+def _is_foldable(node: Node) -> bool:
+    if node.op not in layers.PRODUCTS or node.post_ops or not node.src.is_float:
+        return False
+    is_scaled = any(name.endswith("_scale") for name in node.attr)
+    factors = (node.inputs[role] for role in ("weights", "bias") if role in node.inputs)
+    return not is_scaled and all(each.is_constant and each.is_float for each in factors)
+
+
+def _scaled_weights(product: Node, function: str, values: Node) -> Node:
+    weights = product.inputs["weights"]
+    if product.op == "matmul":
+        return arithmetic.binary(function, weights, values, values.dtype)
+    # Either kind has its channels as (groups, a, b): the outputs are a, or if transposed b.
+    groups, per_group = product.keywords["groups"], (-1, 1, 1)
+    if product.op == "conv_transpose":
+        per_group = (1, -1, 1)
+    grouped = views.reshape(weights, (groups, weights.shape[0] // groups, weights.shape[1], -1))
+    factors = views.reshape(values, (groups, *per_group))
+    return views.reshape(arithmetic.binary(function, grouped, factors, values.dtype), weights.shape)
+
+
+def fuse(node: Node, uses: Uses) -> Node | None:
+    if node.op != "elementwise":
+        return None
+    operands = [each for role, each in node.inputs.items() if role != "src"]
+    choices = [(node.src, operands)]
+    if len(pairs := sides(node, function_of(node) or "")[1:] if operands else []):
+        # Of two results that meet in a sum, the later one takes it.
+        choices.append((pairs[0][0], [pairs[0][1]]))
+        choices.sort(key=lambda choice: -choice[0].serial)
+    for x, others in choices:
+        if (found := _producer(x, uses)) and views.same_shape(x.shape, node.shape):
+            undone = [_undone(operand, found[1]) for operand in others]
+            if fused := _fused(found[0], node, undone):
+                return _redone(fused, found[1])
+    return _with_integer_operand(node, operands)
+
+
+def _fused(producer: Node, node: Node, operands: list[Node | None]) -> Node | None:
+    is_too_long = len(producer.post_ops) + len(node.post_ops) > _MOST_POST_OPS
+    if is_too_long or (node.dtype.itemsize == 8) != (producer.dtype.itemsize == 8):
+        return None
+    if not producer.is_float or (node.dtype == np.int32 and producer.op != "elementwise"):
+        return None
+    inputs, post_ops, upcoming = dict(producer.inputs), list(producer.post_ops), iter(operands)
+    for op in node.post_ops:
+        if isinstance(op, Binary):
+            operand = next(upcoming)
+            if operand is None or not _suits(operand, producer):
+                return None
+            op, operand = _reading(op, operand)
+            inputs[f"operand{sum(isinstance(each, Binary) for each in post_ops)}"] = operand
+        post_ops.append(op)
+    return producer.but(
+        inputs=inputs,
+        post_ops=tuple(post_ops),
+        dtype=node.dtype,
+        is_rounded=node.is_rounded,
+        origins=origins_of([producer, node]),
+        serial=node.serial,
+    )
+
+
+def _suits(operand: Node, producer: Node) -> bool:
+    """Whether the epilogue reads the operand as it is. A chain reads any."""
+    if not type_name(operand.dtype):
+        return False
+    if producer.op == "elementwise" or _is_per_channel(operand, producer):
+        return True
+    return operand.op != "broadcast" and views.same_shape(operand.shape, producer.shape)
+
+
+def _reading(op: Binary, operand: Node) -> tuple[PostOp, Node]:
+    """An operand that is dequantised is read as its integers."""
+    if not operand.is_known and (found := parameters(operand)) and op == Binary(op.op):
+        return attrs.evolve(op, scale=found[0], zero_point=found[1]), operand.src
+    return op, operand
+
+
+def _with_integer_operand(node: Node, operands: list[Node]) -> Node | None:
+    if len(node.post_ops) != 1 or not isinstance(op := node.post_ops[0], Binary):
+        return None
+    reading, operand = _reading(op, operands[0])
+    if operand is operands[0]:
+        return None
+    return node.but(inputs={"src": node.src, "operand0": operand}, post_ops=(reading,))

@@ -1,0 +1,118 @@
+"""Products of dequantised arrays become exact products of their integers."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from primdispatch.desc.dtypes import BYTES, Array, type_name
+from primdispatch.graph import arithmetic, layers
+from primdispatch.graph.constants import constant, evaluate, scalar
+from primdispatch.graph.nodes import VIEWS, Node, origins_of
+from primdispatch.graph.passes.rewriting import Uses, function_of, sides
+
+_F32 = np.dtype(np.float32)
+
+
+def parameters(node: Node) -> tuple[float, int] | None:
+    """The scale and the zero point of a dequantised array of bytes, if it has one of each."""
+    if node.op != "dequantise" or node.dtype != _F32 or type_name(node.src.dtype) not in BYTES:
+        return None
+    scale, zero_point = scalar(node.inputs["scale"]), scalar(node.inputs["zero_point"])
+    return (
+        (scale, int(zero_point))
+        if scale and 0 < scale < np.inf and zero_point is not None
+        else None
+    )
+
+
+def move_past_exact_steps(node: Node, uses: Uses) -> Node | None:
+    """Views and maxima take the integers, and a quantisation undoes the same dequantisation."""
+    if node.op in VIEWS | {"max_pool"} and not node.post_ops and (found := parameters(node.src)):
+        if node.op == "max_pool" and any(d > 1 for d in np.ravel(node.keywords["dilation"])):
+            return None  # a window might hold nothing but padding
+        integers = node.src.src
+        moved = node.but(inputs={"src": integers}, dtype=integers.dtype)
+        scale, zero_point = constant(found[0], _F32), constant(found[1], integers.dtype)
+        return arithmetic.dequantise(moved, scale, zero_point).but(origins=node.src.origins)
+    if node.op == "elementwise" and not node.post_ops and not node.is_float:
+        for whole, zero_point in sides(node.src, "add")[:1]:
+            for x, scale in sides(whole.src, "div") if function_of(whole) == "round" else ():
+                if (
+                    parameters(x) == (scalar(scale), scalar(zero_point))
+                    and x.src.dtype == node.dtype
+                ):
+                    return x.src
+    return None
+
+
+def integer_product(node: Node, uses: Uses) -> Node | None:
+    if node.op not in layers.PRODUCTS or node.attr or node.post_ops:
+        return None
+    source, weights = parameters(node.src), _weights(node)
+    if not (source and weights):
+        return None
+    integers, scales, zero_points = weights
+    attr = {"src_scale": source[0], "weights_scale": scales, "weights_zero_point": zero_points}
+    if source[1]:
+        attr["src_zero_point"] = source[1]
+    inputs = node.inputs | {"src": node.src.src, "weights": integers}
+    if bias := _integer_bias(inputs.get("bias"), np.array(scales, _F32) * source[0]):
+        inputs["bias"] = bias
+    return node.but(inputs=inputs, attr=attr)
+
+
+def _weights(node: Node) -> tuple[Node, tuple[float, ...], tuple[int, ...]] | None:
+    """The integers, with one scale and zero point, or one for each output channel."""
+    weights, order = node.inputs["weights"], None
+    if weights.op == "transpose":
+        weights, order = weights.src, weights.keywords["order"]
+    if weights.op != "dequantise" or type_name(weights.src.dtype) not in BYTES:
+        return None
+    given = [weights.inputs[role] for role in ("scale", "zero_point")]
+    if not all(each.is_constant for each in given):
+        return None
+    arrays = [evaluate(each).transpose(order or range(each.ndim)) for each in given]
+    axis = {"conv": 0, "conv_transpose": 1, "matmul": -1}[node.op]
+    channels = node.shape[-1 if node.op == "matmul" else 1]
+    if not all(a.size == 1 or a.size == a.shape[axis] == channels for a in arrays):
+        return None
+    if not (np.isfinite(arrays[0]).all() and (arrays[0] > 0).all()):
+        return None
+    integers = node.inputs["weights"].but(inputs={"src": weights.src}, dtype=weights.src.dtype)
+    scales, zero_points = (tuple(array.ravel().tolist()) for array in arrays)
+    return integers if order else weights.src, scales, zero_points
+
+
+def _integer_bias(bias: Node | None, scales: Array) -> Node | None:
+    """The s32 bias, if it has the scale of the sums, and so can join them."""
+    if not (bias and bias.op == "dequantise" and bias.is_constant and bias.src.dtype == np.int32):
+        return None
+    own, zero_point = (evaluate(bias.inputs[role]) for role in ("scale", "zero_point"))
+    return (
+        bias.src if np.allclose(own, scales, rtol=2e-7, atol=0) and not zero_point.any() else None
+    )
+
+
+def round_in_floats(node: Node, uses: Uses) -> Node | None:
+    """Integers that are dequantised at once, and needed nowhere else, stay in the registers."""
+    if not (parameters(node) and node.src.op == "elementwise" and uses[node.src] <= 1):
+        return None
+    stored = node.src
+    if stored.post_ops or not any(function_of(a) == "round" for a, _ in sides(stored.src, "add")):
+        return None
+    limits = np.iinfo(stored.dtype)
+    clipped = arithmetic.unary(stored.src, "clip", limits.min, limits.max)
+    return _rescaled(node, clipped.but(origins=stored.origins))
+
+
+def as_chain(node: Node, uses: Uses) -> Node | None:
+    if node.op != "dequantise":
+        return None
+    return _rescaled(node, arithmetic.convert(node.src, _F32))
+
+
+def _rescaled(node: Node, values: Node) -> Node:
+    zero_point = arithmetic.convert(node.inputs["zero_point"], _F32)
+    centred = values if scalar(zero_point) == 0 else arithmetic.binary("sub", values, zero_point)
+    result = arithmetic.binary("mul", centred, node.inputs["scale"], node.dtype)
+    return result.but(origins=origins_of([node]))

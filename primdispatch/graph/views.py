@@ -1,0 +1,184 @@
+"""Nodes that only move values: views, which cost nothing, and joins."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+from primdispatch.core.counting import ceil_div
+from primdispatch.errors import InvalidArguments
+from primdispatch.graph.nodes import Node, Unsupported
+from primdispatch.graph.sizes import Dim, Dims, greatest, hinted, least
+
+PADDING_MODES = ("zeros", "replicate", "reflect", "symmetric", "circular")
+
+
+def axis_of(axis: int, ndim: int) -> int:
+    if not -ndim <= axis < ndim:
+        raise InvalidArguments(f"axis {axis} is not one of {ndim} axes")
+    return int(axis) % ndim
+
+
+def same_shape(a: Dims, b: Dims) -> bool:
+    """It guards nothing if they differ in the first call: to assume so is always safe."""
+    return hinted(a) == hinted(b) and a == b
+
+
+def reshape(x: Node, shape: Sequence[Dim]) -> Node:
+    """One size may be -1."""
+    shape = tuple(shape)
+    if open_axes := [axis for axis, size in enumerate(shape) if size == -1]:
+        shape = (*shape[: open_axes[0]], _open_size(x.shape, shape), *shape[open_axes[0] + 1 :])
+    if len(open_axes) > 1 or min(hinted(shape), default=0) < 0 or math.prod(shape) != x.size:
+        raise InvalidArguments(f"an array of shape {x.shape} cannot take the shape {shape}")
+    source = x.src if x.op == "reshape" else x
+    if same_shape(source.shape, shape):
+        return source
+    return Node("reshape", {"src": source}, shape, x.dtype)
+
+
+def _open_size(have: Dims, want: Dims) -> Dim:
+    """Sizes that stand on both sides cancel, so that what is left is often a constant."""
+    left, given = list(have), []
+    for size in want:
+        at = next((index for index, each in enumerate(left) if each is size), None)
+        if at is not None and hinted(size):
+            del left[at]
+        elif size != -1:
+            given.append(size)
+    return math.prod(left) // math.prod(given) if math.prod(given) else 0
+
+
+def transpose(x: Node, order: Sequence[int]) -> Node:
+    order = tuple(axis_of(axis, x.ndim) for axis in order)
+    if sorted(order) != list(range(x.ndim)):
+        raise InvalidArguments(f"{order} is no order of {x.ndim} axes")
+    if x.op == "transpose":
+        x, order = x.src, tuple(x.keywords["order"][axis] for axis in order)
+    if order == tuple(range(x.ndim)):
+        return x
+    shape = tuple(x.shape[axis] for axis in order)
+    return Node("transpose", {"src": x}, shape, x.dtype, {"order": order})
+
+
+def moveaxis(x: Node, axis: int, to: int) -> Node:
+    order = list(range(x.ndim))
+    order.insert(axis_of(to, x.ndim), order.pop(axis_of(axis, x.ndim)))
+    return transpose(x, order)
+
+
+def inverse(order: Sequence[int]) -> tuple[int, ...]:
+    return tuple(sorted(range(len(order)), key=order.__getitem__))
+
+
+def narrow(x: Node, axis: int, start: Dim, count: Dim, step: int = 1) -> Node:
+    """`count` cells from `start`, all of which must exist."""
+    if step == 1 and same_shape((start, count), (0, x.shape[axis])):
+        return x
+    shape = (*x.shape[:axis], count, *x.shape[axis + 1 :])
+    return Node("slice", {"src": x}, shape, x.dtype, {"axis": axis, "start": start, "step": step})
+
+
+def sliced(x: Node, axis: int, start: Dim = None, stop: Dim = None, step: Any = None) -> Node:
+    """With the meanings of Python's slices."""
+    axis, step = axis_of(axis, x.ndim), 1 if step is None else int(step)
+    size = x.shape[axis]
+    if not step:
+        raise InvalidArguments("a slice's step cannot be zero")
+    low, high = (0, size) if step > 0 else (-1, size - 1)
+
+    def clamped(end: Dim, default: Dim) -> Dim:
+        if end is None:
+            return default
+        if type(end) is int and (end == 0 or abs(end) >= 2**31 - 1):  # as exporters spell the ends
+            return low if end < 0 else high if end else least(0, high)
+        return greatest(end + size, low) if end < 0 else least(end, high)
+
+    first = 0 if start is None and step > 0 else clamped(start, high)
+    first = 0 if step > 0 and type(start) is int and start == 0 else first
+    span = clamped(stop, high if step > 0 else low) - first
+    count = span if step == 1 else ceil_div(span, step)
+    return narrow(x, axis, first, count if count > 0 else 0, step)
+
+
+def broadcast_shapes(*shapes: Dims) -> Dims:
+    ndim, result = max(map(len, shapes)), []
+    for sizes in zip(*((1,) * (ndim - len(shape)) + shape for shape in shapes), strict=True):
+        long = [size for size in sizes if size != 1]
+        if any(size != long[0] for size in long[1:]):
+            raise InvalidArguments(f"shapes {' and '.join(map(str, shapes))} do not broadcast")
+        result.append(long[0] if long else 1)
+    return tuple(result)
+
+
+def with_axes(x: Node, ndim: int) -> Node:
+    """With axes of size 1 in front, up to `ndim`."""
+    return reshape(x, (1,) * (ndim - x.ndim) + x.shape)
+
+
+def broadcast(x: Node, shape: Sequence[Dim]) -> Node:
+    """Both ways, as an operand and `shape` would."""
+    shape = broadcast_shapes(x.shape, tuple(shape))
+    x = with_axes(x, len(shape))
+    return x if same_shape(x.shape, shape) else Node("broadcast", {"src": x}, shape, x.dtype)
+
+
+def concatenate(parts: Sequence[Node], axis: int) -> Node:
+    first, axis = parts[0], axis_of(axis, parts[0].ndim)
+    for part in parts[1:]:
+        others = [(*each.shape[:axis], *each.shape[axis + 1 :]) for each in (first, part)]
+        if part.ndim != first.ndim or others[0] != others[1]:
+            raise InvalidArguments(f"{first.shape} and {part.shape} do not join along axis {axis}")
+        if part.dtype != first.dtype:
+            raise InvalidArguments(f"{first.dtype} and {part.dtype} cannot be joined")
+    joined: list[Node] = []
+    for part in (part for part in parts if part.shape[axis]):
+        if joined and (whole := _rejoined(joined[-1], part, axis)):
+            joined[-1] = whole
+        else:
+            joined.append(part)
+    if len(joined) < 2:
+        return joined[0] if joined else first
+    shape = (
+        *first.shape[:axis],
+        sum(part.shape[axis] for part in joined),
+        *first.shape[axis + 1 :],
+    )
+    inputs = {f"part{index}": part for index, part in enumerate(joined)}
+    return Node("concatenate", inputs, shape, first.dtype, {"axis": axis})
+
+
+def _rejoined(a: Node, b: Node, axis: int) -> Node | None:
+    """The one slice that two neighbouring slices of an array make."""
+    if not (a.op == b.op == "slice" and a.src is b.src):
+        return None
+    if any((each.keywords["axis"], each.keywords["step"]) != (axis, 1) for each in (a, b)):
+        return None
+    start, count = a.keywords["start"], a.shape[axis]
+    if not same_shape((start + count,), (b.keywords["start"],)):
+        return None
+    return narrow(a.src, axis, start, count + b.shape[axis])
+
+
+def pad(x: Node, pads: Sequence[tuple[Dim, Dim]], mode: str = "zeros", value: float = 0) -> Node:
+    """`pads` has (before, after) for each axis; negative ones crop. "zeros" puts `value`."""
+    if mode not in PADDING_MODES or len(pads) != x.ndim:
+        raise InvalidArguments(f"cannot pad {x.shape} by {pads} in mode {mode!r}")
+    grown = []
+    for axis, (before, after) in enumerate(pads):
+        start, cut = (-side if side < 0 else 0 for side in (before, after))
+        if x.shape[axis] < start + cut:
+            raise InvalidArguments(f"padding {pads} crops more than all of {x.shape}")
+        x = narrow(x, axis, start, x.shape[axis] - start - cut)
+        grown.append(tuple(side if side > 0 else 0 for side in (before, after)))
+        room = x.shape[axis] - 1 if mode == "reflect" else x.shape[axis]
+        read = (least(side, 1) if mode == "replicate" else side for side in grown[-1])
+        if mode != "zeros" and any(side and side > room for side in read):
+            raise Unsupported(f"{mode} padding of {grown[-1]} passes the whole axis")
+    if not any(map(any, grown)):
+        return x
+    shape = tuple(size + sum(sides) for size, sides in zip(x.shape, grown, strict=True))
+    return Node(
+        "pad", {"src": x}, shape, x.dtype, {"pads": tuple(grown), "mode": mode, "value": value}
+    )
