@@ -135,7 +135,7 @@ def scaling() -> Lines:
         calls, peaks = [prepare(ones(1, 16, rows, 1000)) for rows in (1000, 10_000)], []
         for call in calls:
             call()
-            buffers._idle.clear()
+            buffers.SHARED.idle.clear()
             tracemalloc.start()
             call()
             peaks.append(tracemalloc.get_traced_memory()[1] / MIB)

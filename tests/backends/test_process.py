@@ -206,7 +206,7 @@ def test_per_channel_values_count_in_the_caches():
     def multiply(scales):
         for scale in scales:
             pdx.matmul(a, b, weights_scale=np.linspace(scale, 9, b.shape[1]))
-        buffers._idle.clear()
+        buffers.SHARED.idle.clear()
 
     multiply([1])
     choices.clear()

@@ -1,5 +1,6 @@
 """The programs in examples/."""
 
+import functools
 import importlib.util
 import runpy
 import sys
@@ -9,6 +10,7 @@ import numpy as np
 import pytest
 from support import need, unavailable
 
+import primdispatch as pdx
 from primdispatch.host.isa import host_isas
 
 EXAMPLES = Path(__file__).resolve().parents[2] / "examples"
@@ -39,7 +41,7 @@ def weights(resnet18):
 
 @pytest.fixture(scope="module")
 def network(resnet18, weights):
-    return resnet18.ResNet18(weights)
+    return pdx.plan(functools.partial(resnet18.resnet18, weights), resnet18.load_image())
 
 
 def torch_logits(weights, image):
@@ -77,21 +79,19 @@ class TestResNet18:
             expected = torch_logits(weights, image)
             assert np.linalg.norm(network(image) - expected) < 2e-5 * np.linalg.norm(expected)
 
-    def test_every_convolution_is_on_generated_code(self, network):
+    def test_every_layer_is_on_generated_code(self, network):
         if not host_isas():
             unavailable("no code is generated for this CPU")
-        impls = {step.name: step.plan.impl for step in network.steps if step.plan}
+        impls = dict(enumerate(row.impl for row in network.explain().layers))
         generated = tuple(f":{isa.name}" for isa in host_isas())
-        assert len(impls) == 21  # with the three shortcuts and the classifier
+        assert len(impls) == 23  # with the three shortcuts, two poolings and the classifier
         assert {name: impl for name, impl in impls.items() if not impl.endswith(generated)} == {}
 
     def test_prints_each_layer_and_the_class(self, resnet18, network, capsys):
         resnet18.main([])
-        _, *rows, total, _, top = capsys.readouterr().out.splitlines()
-        for step, row in zip(network.steps, rows, strict=True):
-            assert row.startswith(step.name)
-            assert step.plan is None or step.plan.impl in row
-        assert float(total.split()[-1]) > 0
+        *_, total, _, top = printed = capsys.readouterr().out.splitlines()
+        assert any("max_pool" in line for line in printed)
+        assert total.startswith("Total: 23 layers")
         assert "Egyptian cat" in top
 
     def test_reads_an_image_of_any_shape_and_mode(self, resnet18, tmp_path):

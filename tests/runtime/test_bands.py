@@ -7,7 +7,6 @@ from support.cases import Case, assert_close, entries, entries_of, normal, reaso
 from support.operations import Product, Transposed, WeightsGradient
 
 import primdispatch as pdx
-from primdispatch.backends.cpu import engine
 from primdispatch.backends.numpy import buffers
 
 _CANARY = 0xA5
@@ -24,8 +23,8 @@ def exact_scratch(monkeypatch, request):
         tails.append(buffer[nbytes:])
         return buffer[:nbytes]
 
-    monkeypatch.setattr(engine, "borrow", borrow)
-    monkeypatch.setattr(engine, "give_back", lambda buffer: None)
+    monkeypatch.setattr(buffers.SHARED, "borrow", borrow)
+    monkeypatch.setattr(buffers.SHARED, "give_back", lambda buffer: None)
     yield
     assert tails or request.node.callspec.params["entry"] == "pointwise:numpy"  # it needs none
     assert all((tail == _CANARY).all() for tail in tails)
@@ -77,9 +76,9 @@ def test_a_plan_gives_each_new_array_its_own_result(entry, channels_last):
     layout = "nhwc" if channels_last else "nchw"
     plan = pdx.plan_conv(stored(x), w, b, layout=layout, post_ops="relu", impl=entry, **window)
     sources = [normal(*x.shape, seed=seed) for seed in range(3)]
-    buffers.give_back(buffers.borrow(30 << 20))
+    buffers.SHARED.give_back(buffers.SHARED.borrow(30 << 20))
     results = [plan(stored(sources[0]))]
-    buffers.borrow(0)  # later calls get another, shorter buffer
+    buffers.SHARED.borrow(0)  # later calls get another, shorter buffer
     results += [plan(stored(source)) for source in sources[1:]]
     for source, result in zip(sources, results, strict=True):
         assert_close(result, stored(np.maximum(oracle.conv(source, w, b, **window), 0)))

@@ -63,7 +63,7 @@ def test_ever_new_widths_take_no_more_memory_than_the_caches_count():
     def convolve(widths):
         for width in widths:
             pdx.conv(np.ones((1, 3, 32, width), "float32"), w)
-        buffers._idle.clear()
+        buffers.SHARED.idle.clear()
 
     convolve([200, 215])
     choices.clear()
@@ -73,6 +73,6 @@ def test_ever_new_widths_take_no_more_memory_than_the_caches_count():
 
 
 def test_idle_scratch_is_bounded():
-    for buffer in [buffers.borrow(30 * MIB) for _ in range(5)]:
-        buffers.give_back(buffer)
-    assert sum(buffer.size for buffer in buffers._idle) <= buffers.MAX_IDLE_BYTES
+    for buffer in [buffers.SHARED.borrow(30 * MIB) for _ in range(5)]:
+        buffers.SHARED.give_back(buffer)
+    assert sum(buffer.size for buffer in buffers.SHARED.idle) <= buffers.MAX_IDLE_BYTES

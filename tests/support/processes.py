@@ -19,7 +19,7 @@ def run_python(code):
 
 def traced(function):
     """The bytes that it leaves allocated, and its peak."""
-    buffers._idle.clear()  # scratch that earlier calls left would hide this one's
+    buffers.SHARED.idle.clear()  # scratch that earlier calls left would hide this one's
     tracemalloc.start()
     try:
         function()

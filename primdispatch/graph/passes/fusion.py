@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import itertools
+import math
+
 import attrs
 import numpy as np
 
@@ -12,7 +15,7 @@ from primdispatch.graph.constants import evaluate
 from primdispatch.graph.nodes import Node, origins_of
 from primdispatch.graph.passes.quantised import parameters
 from primdispatch.graph.passes.rewriting import Uses, function_of, sides
-from primdispatch.graph.sizes import fixed
+from primdispatch.graph.sizes import Dims, fixed
 
 _MOST_POST_OPS = 16
 _F32 = np.dtype(np.float32)
@@ -33,18 +36,28 @@ def _producer(node: Node, uses: Uses) -> tuple[Node, Path] | None:
 def _undone(operand: Node, path: Path) -> Node | None:
     """The operand as it would have been before the views, if it needs no copy for that."""
     for view in path:
-        before = view.src.shape
         if view.op == "transpose":
             operand = views.transpose(operand, views.inverse(view.keywords["order"]))
-        elif all(size == 1 for size in operand.shape):
-            operand = views.reshape(operand, (1,) * len(before))
-        elif views.same_shape(operand.shape, view.shape):
-            operand = views.reshape(operand, before)
-        elif before and views.same_shape((operand.size, operand.shape[-1]), before[-1:] * 2):
-            operand = views.reshape(operand, (*(1,) * (len(before) - 1), before[-1]))
+        elif (shape := _before_reshape(operand.shape, view.shape, view.src.shape)) is not None:
+            operand = views.reshape(operand, shape)
         else:
             return None
     return operand
+
+
+def _before_reshape(operand: Dims, after: Dims, before: Dims) -> Dims | None:
+    """The operand's shape, if it varies along one run of axes, which is a run before as well."""
+    varying = [axis for axis, size in enumerate(operand) if size != 1]
+    if not varying:
+        return (1,) * len(before)
+    first, stop = varying[0], varying[-1] + 1
+    if not views.same_shape(operand[first:stop], after[first:stop]):
+        return None
+    wanted = (math.prod(after[:first]), math.prod(operand))
+    for start, end in itertools.combinations(range(len(before) + 1), 2):
+        if views.same_shape((math.prod(before[:start]), math.prod(before[start:end])), wanted):
+            return (*(1,) * start, *before[start:end], *(1,) * (len(before) - end))
+    return None
 
 
 def _redone(node: Node, path: Path) -> Node:

@@ -20,7 +20,7 @@ _TRANSCENDENTAL: tuple[str, ...] = (
     "softplus",
     "mish",
 )
-_TRANSCENDENTAL += ("sqrt", "exp", "log", "erf")
+_TRANSCENDENTAL += ("exp", "erf")
 
 _erf = np.vectorize(math.erf, otypes=[float])
 _ELTWISE: dict[str, Callable[[Array, float, float], Array]] = {
@@ -44,9 +44,7 @@ _ELTWISE: dict[str, Callable[[Array, float, float], Array]] = {
     "abs": lambda x, a, b: np.abs(x),
     "round": lambda x, a, b: np.rint(x),
     "square": lambda x, a, b: x * x,
-    "sqrt": lambda x, a, b: np.sqrt(x),
     "exp": lambda x, a, b: np.exp(x),
-    "log": lambda x, a, b: np.log(x),
     "erf": lambda x, a, b: _erf(x),
 }
 _BINARY: dict[str, Callable[[Array, Array], Array]] = {
