@@ -120,6 +120,13 @@ class Program:
         self.scratch_bytes = max(self.scratch_bytes, round_up(nbytes, ARENA_ALIGNMENT))
         return View(SCRATCH, 0, (nbytes,), np.dtype(np.uint8), (1,))
 
+    def add(self, steps: Sequence[Step]) -> None:
+        """Launches among them get the scratch that they ask for."""
+        for step in steps:
+            if isinstance(step, Launch) and step.task_bytes:
+                step = attrs.evolve(step, scratch=self.scratch(step.task_bytes * step.threads))
+            self.steps.append(step)
+
     def copy(self, target: View, source: View) -> None:
         if target.size:
             self.steps += self.engine.copy(target, source)

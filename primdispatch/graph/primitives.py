@@ -57,10 +57,18 @@ class Layer:
 
     def key(self, forms: Mapping[str, Form], keywords: dict[str, Any], result: Form) -> Hashable:
         """Equal for layers that `bind` alike."""
-        return self.node.op, self._attr, *forms.items(), *keywords.values(), result
+        return (
+            self.node.op,
+            self._attr,
+            "weights" in self._keys,
+            *forms.items(),
+            *keywords.values(),
+            result,
+        )
 
     def bind(self, forms: Mapping[str, Form], keywords: dict[str, Any], result: Form) -> Bound:
-        given = Arguments(forms, keywords, self._attr, one_call=False, result=result)
+        vary = "weights" not in self._keys
+        given = Arguments(forms, keywords, self._attr, False, weights_vary=vary, result=result)
         p, attr, _, arrange, _ = FUNCTIONS[self.node.op].describe(given)
         attr, choice = for_its_list(p, attr), None
         for earlier in self._choices:

@@ -31,6 +31,7 @@ class Arguments(NamedTuple):
     one_call: bool
     magnitudes: Magnitudes | None = None
     wide_operands: bool = False  # a plan expects those of unknown type as f32, not as its result
+    weights_vary: bool = False  # between the runs of a graph, so that each run packs them
     result: Form | None = None  # where a graph has decided how the result is stored
 
     def types(self, terms: int) -> Types:

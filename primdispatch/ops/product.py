@@ -190,7 +190,7 @@ class Product(Fused):
         if conf.in_place and (as_it_lies := conf.in_place(packing.in_order(view))):
             return as_it_lies
         packed = program.allocate((packing.size,), NUMPY_DTYPES[packing.dtype])
-        program.steps += program.engine.pack(packing, view, packed)
+        program.add(program.engine.pack(packing, view, packed))
         return packed
 
     def refusals(self, algorithm: Algorithm, target: Target, conf: Conf | None) -> Iterator[Reason]:

@@ -94,6 +94,21 @@ def test_a_transpose_between_layers_costs_nothing():
     assert operations(planned(function, X)) == ["conv", "layer_norm", "matmul add multiply", "conv"]
 
 
+@pytest.mark.parametrize("max_isa", [None, "numpy"])
+def test_squeeze_excite_scales_the_next_weights_in_place_of_the_image(max_isa):
+    def function(x):
+        x = pdx.conv(x, W)
+        return pdx.conv(x * np.tanh(x.mean((2, 3), keepdims=True)), V)
+
+    net = planned(function, X[:1], max_isa=max_isa)
+    assert [row.shape for row in net.explain().layers[1:]] == [
+        (1, 16, 1, 1),
+        V.shape,
+        (1, 8, 10, 8),
+    ]
+    agrees(net, function, X)
+
+
 def gelu(x):
     return 0.5 * x * (1 + scipy.special.erf(x / np.sqrt(2).item()))
 

@@ -23,6 +23,7 @@ from primdispatch.core.view import Form, View
 from primdispatch.desc.dtypes import Array
 from primdispatch.desc.memory import Packing
 from primdispatch.host.isa import Isa
+from primdispatch.ops.weights import Prepared
 
 _BANDS_KEPT = 64  # with more bands than this, working them out costs little beside running them
 _NO_MEMORY = np.empty(0, np.uint8)
@@ -47,7 +48,10 @@ class Cpu:
         return [launch or copy_call(target, source)]
 
     def pack(self, packing: Packing, weights: View, packed: View) -> list[Step]:
-        return [(packing.pack, weights, packed, self.threads)]
+        assert isinstance(packing, Prepared)
+        make = None if packing.zero_points else getattr(packing.inner, "launch", None)
+        launch = make and make(packing.in_order(weights), packed, self.threads)
+        return [launch or (packing.pack, weights, packed, self.threads)]
 
     def load(self, program: Program, lender: Any = SHARED, progress: Progress | None = None) -> Run:
         if progress:
@@ -80,12 +84,10 @@ class Cpu:
         """A run returns when it is done."""
 
 
-def loaded_launch(make: Callable[..., Launch], *arrays: Array) -> Run:
+def loaded_launch(make: Callable[..., Any], *arrays: Array) -> Run:
     """The program of the one launch that `make` gives for views of arrays like these."""
     program = Program(Cpu(None, 1))
-    launch = make(*(program.argument(Form.of(array)) for array in arrays))
-    scratch = program.scratch(launch.task_bytes * launch.threads)
-    program.steps.append(attrs.evolve(launch, scratch=scratch))
+    program.add([make(*(program.argument(Form.of(array)) for array in arrays))])
     return program.engine.load(program)
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from primdispatch.graph.nodes import Node
-from primdispatch.graph.passes import activations, fusion, padding, patterns, quantised
+from primdispatch.graph.passes import activations, excitation, fusion, padding, patterns, quantised
 from primdispatch.graph.passes.rewriting import rewritten
 
 
@@ -17,7 +17,7 @@ def optimised(outputs: Sequence[Node], folds_scales: bool = True) -> list[Node]:
         (quantised.round_in_floats, padding.as_joins),
         (fusion.fold, fusion.fuse) if folds_scales else (fusion.fuse,),
         (quantised.as_chain,),
-        (fusion.fuse,),
+        (fusion.fuse, excitation.into_weights) if folds_scales else (fusion.fuse,),
     )
     return rewritten(outputs, stages)
 

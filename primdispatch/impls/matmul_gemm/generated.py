@@ -82,6 +82,7 @@ def generated_conf(p: Matmul, target: Target, isa: Isa) -> Conf:
         packing=packing,
         packing_work=packing.packing_work(target.threads),
         work=gemm.work(p, target, packing, micro, p.rows_per_matrix, tasks, converted > 0),
+        pitched=("src", "dst"),
     )
     if pack is None:
         return conf

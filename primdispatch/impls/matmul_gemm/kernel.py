@@ -36,11 +36,11 @@ class Multiply:
     def emit(self, k: Builder) -> None:
         micro, reader, width = self.micro, Reader(k, self.source), self.vectors * k.lanes
         block, first_panel, stop = task_block(k, micro.rows)
-        top, ic = block.group * k.arg("pixels") + block.first, k.arg("ic")
+        top, pitch = block.group * k.arg("pixels") + block.first, k.arg("src_pitch")
 
         def given_rows(tile: Int, tap: Int) -> list[Ptr]:
             rows = ((tile * micro.rows + m).at_most(block.count - 1) for m in range(micro.rows))
-            return [reader.array + (top + row) * ic for row in rows]
+            return [reader.array + (top + row) * pitch for row in rows]
 
         rows_of: Callable[[Int, Int], list[Ptr]] = given_rows
         spare = k.scratch + k.arg("block_pixels") * width
@@ -81,8 +81,8 @@ class Multiply:
 
     def _streams(self, k: Builder, reader: Reader, next_row: Int) -> Iterator[Stream]:
         starts = (
-            k.array("dst", self.epilogue.dtype) + next_row * k.arg("oc"),
-            reader.array + next_row * k.arg("ic"),
+            k.array("dst", self.epilogue.dtype) + next_row * k.arg("dst_pitch"),
+            reader.array + next_row * k.arg("src_pitch"),
         )
         for role, start, lines in zip(("dst", "src"), starts, self.stream_lines, strict=True):
             if lines:
@@ -93,7 +93,6 @@ class Multiply:
     ) -> None:
         left, first = block.count - tile * block.rows, top + tile * block.rows
         for row, vectors in each_row(k, self.epilogue, sums, left >= block.rows, left):
-            pixel = (first + row) * k.arg("oc")
             for n, vector in enumerate(vectors):
                 lanes = last if n == len(vectors) - 1 else None
-                self.epilogue.store_channels(k, vector, pixel, column + n * k.lanes, lanes)
+                self.epilogue.store_pixel(k, vector, first + row, column + n * k.lanes, lanes)

@@ -64,11 +64,16 @@ class _Geometry:
         check_size(self.dst_shape, f"src {src} with padding {self.padding}")
 
     def desc(
-        self, types: Types, tags: tuple[str, str], has_bias: bool, prop_kind: str
+        self,
+        types: Types,
+        tags: tuple[str, str],
+        has_bias: bool,
+        prop_kind: str,
+        weights_tag: str = "any",
     ) -> ConvDesc | DeconvDesc:
         return (DeconvDesc if self._transposed else ConvDesc)(
             MemoryDesc(self.src_dims, types.src, tags[0]),
-            MemoryDesc(self.weights_dims, types.weights),
+            MemoryDesc(self.weights_dims, types.weights, weights_tag),
             MemoryDesc(self.dst_dims, types.dst, tags[1]),
             MemoryDesc(self.dst_dims[1:2], types.bias, "x") if has_bias else None,
             self.strides,
@@ -132,7 +137,8 @@ def _description(given: Arguments, g: _Geometry, prop_kind: str, dims: Shape) ->
         types._replace(src=types.dst, dst=types.src) if prop_kind == "backward_data" else types
     )
     result_tag = given.result_tag(g.data, tag)
-    desc = g.desc(tensors, (tag, result_tag), "bias" in given.forms, prop_kind)
+    weights_tag = "abx" if given.weights_vary else "any"
+    desc = g.desc(tensors, (tag, result_tag), "bias" in given.forms, prop_kind, weights_tag)
     shape, innermost = g.data.arranged(dims, g.logical), g.data.innermost(result_tag)
     attr = given.attr_for(types.dst, shape, lambda operand: g.data.pick(operand, g.logical))
     result = stored_as(shape, NUMPY_DTYPES[types.dst], innermost)

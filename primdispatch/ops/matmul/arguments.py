@@ -64,7 +64,9 @@ def _describe(given: Arguments) -> Description:
     source = arrange("src", View(None, 0, *src))
     src_tag = _tag(source, len(dims)) if repeats == 1 or source.is_dense() else None
     # A single call reads dense weights where they lie.
-    weights_tag = _tag(View(None, 0, *weights), len(dims)) if given.one_call else None
+    is_packed_once = not (given.one_call or given.weights_vary)
+    weights_tag = None if is_packed_once else _tag(View(None, 0, *weights), len(dims))
+    weights_tag = weights_tag or ("abx" if given.weights_vary else None)
     desc = MatmulDesc(
         MemoryDesc(
             (*dims[:-1], left[-1]), types.src, "any" if source.is_dense() else src_tag or "any"

@@ -27,7 +27,7 @@ from primdispatch.backends.cpu.kernels.microkernel import (
 from primdispatch.backends.cpu.kernels.panels import Panels
 from primdispatch.backends.cpu.kernels.products import FLOATS, product_for
 from primdispatch.backends.cpu.kernels.results import Channels, Results
-from primdispatch.backends.cpu.kernels.rows import Block, Rows
+from primdispatch.backends.cpu.kernels.rows import Block, Consecutive, Rows
 from primdispatch.backends.cpu.kernels.source import Reader, Source
 from primdispatch.core.cost import Work
 from primdispatch.core.counting import LINE_FLOATS, ceil_div, round_up, useful_threads
@@ -199,6 +199,7 @@ def gemm_conf(
         isa, product, rows, panels.vectors, source.taps, source.run, tiles, target.l2_bytes
     )
     paces, epilogue = stream_paces(p, target, panels, micro, p.oc, source.run), VectorEpilogue.of(p)
+    pitched = () if results else ("src", "dst") if isinstance(source, Consecutive) else ("dst",)
     results = results or Channels(p.oc, p.groups)
     kernel = Gemm(Source.of(p), source, results, panels, micro, epilogue, converted > 0, paces)
     return Conf(
@@ -209,4 +210,5 @@ def gemm_conf(
         work=work(
             p, target, packing, micro, p.pixels, tasks, converted > 0, source.pixel_floats > 0
         ),
+        pitched=pitched,
     )

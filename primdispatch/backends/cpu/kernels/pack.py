@@ -6,7 +6,6 @@ from collections.abc import Callable
 import attrs
 import numpy as np
 
-from primdispatch.backends.cpu.engine import loaded_launch
 from primdispatch.backends.cpu.jit.builder import Builder, Var
 from primdispatch.backends.cpu.jit.storage import STORAGE
 from primdispatch.backends.cpu.jit.values import Int, Ptr
@@ -34,24 +33,20 @@ def packable(weights: Array) -> Array:
     return weights if weights.flags.aligned else weights.copy(order="K")
 
 
-def packer(
-    isa: Isa, product: MultiplyAdd, width: int, run: int, like: Array, packed: Array, threads: int
-) -> Callable[[Array, Array], None]:
-    """A function of (weights, packed), for weights with the shape, type and strides of `like`."""
-    order = next((n for n, axes in _ORDERS.items() if like.transpose(axes).flags.c_contiguous), "")
-    spec = Pack(isa, product, str(type_name(like.dtype)), READERS.get(order, "gather"))
-    shape, steps = like.shape, (stride // like.itemsize for stride in like.strides)
+def pack_launch(
+    isa: Isa, product: MultiplyAdd, width: int, run: int, weights: View, packed: View, threads: int
+) -> Launch:
+    """The launch that packs weights, of a type that the kernel reads."""
+    order = next((n for n, axes in _ORDERS.items() if weights.is_dense(axes)), "")
+    spec = Pack(isa, product, str(type_name(weights.dtype)), READERS.get(order, "gather"))
+    shape, steps = weights.shape, (stride // weights.itemsize for stride in weights.strides)
     values, task_bytes = spec.sizes(shape, order, width, run)
     values |= {f"step_{axis}": step for axis, step in zip("goidhw", steps, strict=True)}
     values |= {f"size_{axis}": size for axis, size in zip("dhw", shape[3:], strict=True)}
     tasks = shape[0] * values["panels"]
     flops = 100 * math.prod(shape)  # take as long as filling fresh memory does
-
-    def launch(src: View, dst: View) -> Launch:
-        sharing = (tasks, min(threads, tasks), None, round_up(task_bytes, CACHE_LINE))
-        return Launch(spec, {"src": src, "dst": dst}, values, *sharing, flops)
-
-    return loaded_launch(launch, like, packed)
+    sharing = (tasks, min(threads, tasks), None, round_up(task_bytes, CACHE_LINE))
+    return Launch(spec, {"src": weights, "dst": packed}, values, *sharing, flops)
 
 
 Put = Callable[[Int, Int, Vec], None]  # of (row, first channel in the panel, values)

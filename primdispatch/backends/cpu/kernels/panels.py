@@ -1,24 +1,24 @@
 """Weights packed for the micro-kernel: panels of a few vectors of output channels."""
 
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 
 import attrs
 
+from primdispatch.backends.cpu.engine import loaded_launch
 from primdispatch.backends.cpu.jit.builder import Builder
+from primdispatch.backends.cpu.jit.storage import STORAGE
 from primdispatch.backends.cpu.jit.values import Index, Int
-from primdispatch.backends.cpu.kernels.pack import packable, packer
+from primdispatch.backends.cpu.kernels.pack import pack_launch, packable
 from primdispatch.backends.cpu.kernels.products import MultiplyAdd
 from primdispatch.core.cost import Work
 from primdispatch.core.counting import ceil_div, round_up
+from primdispatch.core.program import Launch
 from primdispatch.core.strides import Shape
 from primdispatch.core.types import itemsize
-from primdispatch.desc.dtypes import Array
+from primdispatch.core.view import View
+from primdispatch.desc.dtypes import Array, type_name
 from primdispatch.host.isa import Isa
-from primdispatch.host.lru import ByteLru
-
-# Single calls pack each time, and must not work out how each time. Each entry counts as 1.
-_packers: ByteLru[Callable[[Array, Array], None]] = ByteLru(48)
 
 
 @attrs.frozen(cache_hash=True)
@@ -103,12 +103,16 @@ class Panels:
         count = self.size * self.product.terms
         return Work(flops=10 * count, bytes=7 * self.size, threads=threads, calls=12)
 
+    def launch(self, weights: View, packed: View, threads: int) -> Launch | None:
+        """The packing as a step of a program, unless the kernel cannot read these weights."""
+        is_whole = all(step % weights.itemsize == 0 for step in weights.strides)
+        if not (self.size and is_whole and type_name(weights.dtype) in STORAGE):
+            return None
+        return pack_launch(self.isa, self.product, self.width, self.run, weights, packed, threads)
+
     def pack(self, weights: Array, packed: Array, threads: int) -> None:
-        if not self.size:
-            return
-        weights = packable(weights)
-        key = (self, weights.shape, weights.dtype, weights.strides, threads)
-        if (run := _packers.get(key)) is None:
-            run = packer(self.isa, self.product, self.width, self.run, weights, packed, threads)
-            _packers.put(key, run, 1)
-        run(weights, packed)
+        if self.size:
+            weights = packable(weights)
+            loaded_launch(functools.partial(self.launch, threads=threads), weights, packed)(
+                weights, packed
+            )

@@ -56,16 +56,12 @@ class Channels:
     def writer(
         self, k: Builder, epilogue: VectorEpilogue, block: Block, column: Index, columns: int
     ) -> Callable[[Int, Sums], None]:
-        stride, channel = self.groups * self.oc, block.group * self.oc + column
+        channel = block.group * self.oc + column
 
         def finish(tile: Int, sums: Sums) -> None:
-            left, offset = (
-                block.count - tile * block.rows,
-                (block.first + tile * block.rows) * stride,
-            )
+            left, first = block.count - tile * block.rows, block.first + tile * block.rows
             for row, vectors in each_row(k, epilogue, sums, left >= block.rows, left):
                 for n, vector in zip(range(0, columns, k.lanes), vectors, strict=True):
-                    pixel = offset + row * stride
-                    epilogue.store_channels(k, vector, pixel, channel + n, columns - n)
+                    epilogue.store_pixel(k, vector, first + row, channel + n, columns - n)
 
         return finish

@@ -63,7 +63,7 @@ class Consecutive:
     def locate(
         self, k: Builder, reader: Reader, scratch: Ptr, block: Block
     ) -> Callable[[Int, Int], list[Ptr]]:
-        stride, rows = self.groups * self.run, block.rows
+        stride, rows = k.arg("src_pitch"), block.rows
         corner = reader.array + (block.first * stride + block.group * self.run)
 
         def rows_of(tile: Int, tap: Int) -> list[Ptr]:

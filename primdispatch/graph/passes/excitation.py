@@ -1,0 +1,34 @@
+"""A squeeze-excite block's scales join the weights of the product that follows."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from primdispatch.graph import arithmetic, views
+from primdispatch.graph.nodes import Node, origins_of
+from primdispatch.graph.passes.rewriting import Uses, sides
+from primdispatch.graph.sizes import hinted
+
+_LEAST_GAIN = 4  # a weight is scaled and then packed, which costs as much as so many of the source
+
+
+def into_weights(node: Node, uses: Uses) -> Node | None:
+    """Where the weights are far fewer than the source's values, each run scales those instead."""
+    if node.op != "conv" or node.keywords["groups"] != 1 or uses[node.src] > 1:
+        return None
+    weights = node.inputs["weights"]
+    if (
+        not weights.is_constant
+        or any(taps != 1 for taps in weights.shape[2:])
+        or not weights.is_float
+    ):
+        return None
+    for x, scales in sides(node.src, "mul"):
+        per_channel = (1, x.shape[1], *(1,) * (x.ndim - 2))
+        is_worthwhile = hinted(x.size) >= _LEAST_GAIN * weights.size and x.dtype == node.src.dtype
+        if is_worthwhile and x.shape[0] == 1 and views.same_shape(scales.shape, per_channel):
+            wide = np.dtype(np.float64 if x.dtype.itemsize == 8 else np.float32)
+            scaled = arithmetic.binary("mul", weights, scales, wide)
+            scaled.origins = origins_of([node.src])
+            return node.but(inputs=node.inputs | {"src": x, "weights": scaled})
+    return None
