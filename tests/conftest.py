@@ -1,4 +1,4 @@
-"""Makes a run independent of the user's settings, and the same each time."""
+"""Makes a run independent of the user's settings, and the same each time. Gives tests an engine."""
 
 import os
 import shutil
@@ -6,6 +6,7 @@ import tempfile
 
 import pytest
 from hypothesis import HealthCheck, settings
+from support import places
 
 settings.register_profile(
     "primdispatch",
@@ -24,3 +25,40 @@ def pytest_configure(config: pytest.Config) -> None:
         folder = tempfile.mkdtemp(prefix="primdispatch-tests-")
         os.environ["PRIMDISPATCH_CACHE_DIR"] = folder
         config.add_cleanup(lambda: shutil.rmtree(folder, ignore_errors=True))
+
+
+@pytest.fixture
+def gpu_model(monkeypatch):
+    """A function that puts a model of a GPU behind `engine="cuda"`, or behind "opencl"."""
+    from support import engines  # it imports the library
+
+    yield lambda gpu=engines.H100: engines.install_model(monkeypatch, gpu)
+    engines.forget_choices()
+
+
+@pytest.fixture
+def engine(request, monkeypatch):
+    """Sends a test's calls to the engine of its entry, or with no entry to each engine in turn.
+
+    It gives "cpu", "opencl", "cuda" or "model". A test without it gets no GPU's entry.
+    """
+    where = places.place_of(request.node)
+    if where != "cpu":
+        from support import engines
+
+        if where == "model":
+            request.getfixturevalue("gpu_model")()
+        engines.make_default(monkeypatch, where)
+    return where
+
+
+def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
+    given = {str(mark.args[0]) for mark in metafunc.definition.iter_markers("parametrize")}
+    has_own = any("entry" in names or "engine" in names for names in given)
+    if "engine" in metafunc.fixturenames and not has_own:
+        metafunc.parametrize("engine", places.on("cpu", "opencl", "cuda"), indirect=True)
+
+
+@pytest.hookimpl(tryfirst=True)  # before -m and -k
+def pytest_collection_modifyitems(items: list[pytest.Item]) -> None:
+    items[:] = places.worth_running(items)

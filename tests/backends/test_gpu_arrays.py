@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from support import oracle
 from support.cases import assert_close, normal
-from support.engines import MARKS, OPENCL, require
+from support.engines import OPENCL, require
 from support.layers import full_range
 
 import primdispatch as pdx
@@ -32,39 +32,41 @@ def test_reshaping_gives_a_view_wherever_numpy_does(order, factors, merged):
     assert found is None or strides.agree(shape, found, view.strides)
 
 
-@pytest.fixture(params=[pytest.param(name, marks=MARKS[name]) for name in ("opencl", "cuda")])
-def engine(request):
+@pytest.fixture(
+    params=[pytest.param(name, marks=getattr(pytest.mark, name)) for name in ("opencl", "cuda")]
+)
+def gpu(request):
     name = OPENCL if request.param == "opencl" else "cuda"
     require(name)
     return GpuEngine(name)
 
 
-def run_steps(engine, source, target, steps):
+def run_steps(gpu, source, target, steps):
     """Fills `target` by the steps for the views of both."""
-    arrays, program = engine.addressable({"src": source, "dst": target}, {}), Program(engine)
+    arrays, program = gpu.addressable({"src": source, "dst": target}, {}), Program(gpu)
     program.steps += steps(*(program.argument(Form.of(array)) for array in arrays.values()))
-    engine.load(program)(*arrays.values())
-    engine.deliver(arrays, {"dst": target})
+    gpu.load(program)(*arrays.values())
+    gpu.deliver(arrays, {"dst": target})
     return target
 
 
-def assert_packed_alike(engine, packing, weights, order):
+def assert_packed_alike(gpu, packing, weights, order):
     packing, weights = Prepared(packing, False, ()), weights.transpose(order)
     expected, packed = np.ones((2, packing.size), NUMPY_DTYPES[packing.dtype])
     packing.pack(weights, expected, 1)
-    run_steps(engine, weights, packed, lambda *views: engine.pack(packing, *views))
+    run_steps(gpu, weights, packed, lambda *views: gpu.pack(packing, *views))
     np.testing.assert_array_equal(packed.view("u2"), expected.view("u2"))
 
 
-def test_packing_on_the_device_equals_packing_on_the_host(engine):
+def test_packing_on_the_device_equals_packing_on_the_host(gpu):
     blocks = Blocks.of((2, 5, 6, 1, 3, 2), "f16", [*"gdhw", Part("i", 4), "o", Part("i", 1, 4)])
-    assert_packed_alike(engine, blocks, normal(3, 6, 1, 5, 2, 2), (4, 3, 1, 2, 0, 5))
+    assert_packed_alike(gpu, blocks, normal(3, 6, 1, 5, 2, 2), (4, 3, 1, 2, 0, 5))
 
 
 @pytest.mark.parametrize(
     ("dtype", "ic", "order"), [("f16", 40, (0, 1, 2, 3, 4, 5)), ("bf16", 1, (0, 5, 1, 2, 3, 4))]
 )
-def test_splitting_on_the_device_equals_splitting_on_the_host(engine, dtype, ic, order):
+def test_splitting_on_the_device_equals_splitting_on_the_host(gpu, dtype, ic, order):
     shape = (2, 11, ic, 1, 3, 4)
     split = Split(Blocks.of(shape, dtype, ["g", Part("o", aligned=16), *"dhwi"]))
     ordinary = normal(*shape)
@@ -72,14 +74,14 @@ def test_splitting_on_the_device_equals_splitting_on_the_host(engine, dtype, ic,
     hard[0, 5, 0, 0, 0], hard[1, 2] = (np.inf, 0, 1e-30, -3), 0
     for weights in (ordinary, np.rint(ordinary), hard):
         stored = np.ascontiguousarray(weights.transpose(np.argsort(order)))
-        assert_packed_alike(engine, split, stored, order)
+        assert_packed_alike(gpu, split, stored, order)
 
 
 @pytest.mark.parametrize("dtype", ["bool", "int16", "uint16"])
-def test_integers_are_converted_on_the_device(engine, dtype):
+def test_integers_are_converted_on_the_device(gpu, dtype):
     values = full_range(5, 24, dtype="int16").clip(min=0 if dtype == "bool" else None).astype(dtype)
     converted = run_steps(
-        engine, values, np.empty((24, 5), "f4"), lambda a, b: engine.copy(b, a.transpose(1, 0))
+        gpu, values, np.empty((24, 5), "f4"), lambda a, b: gpu.copy(b, a.transpose(1, 0))
     )
     np.testing.assert_array_equal(converted, values.T)
 

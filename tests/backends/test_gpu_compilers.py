@@ -12,7 +12,7 @@ import attrs
 import numpy as np
 import pytest
 from support import gpu_samples, nvrtc, unavailable
-from support.engines import H100, ModelDevice, model  # noqa: F401
+from support.engines import H100, ModelDevice
 
 import primdispatch as pdx
 from primdispatch.backends.gpu import cuda_driver
@@ -25,14 +25,14 @@ class Loaded(Exception):
 
 
 @pytest.fixture
-def program_of(model, monkeypatch):  # noqa: F811
+def program_of(gpu_model, monkeypatch):
     """A function that gives the CUDA kernel of a case."""
 
     def load(device, program):
         raise Loaded(program)
 
     def planned(case, gpu, **attr):
-        model(gpu)
+        gpu_model(gpu)
         with pytest.raises(Loaded) as loaded:
             case.check(engine="cuda", **attr)
         return loaded.value.args[0]
@@ -78,8 +78,8 @@ def test_nvrtc_compiles_the_packing_kernels(dtype):
 
 
 @pytest.mark.nvrtc
-def test_offsets_past_two_to_the_31_are_64_bits_wide(model):  # noqa: F811
-    model()
+def test_offsets_past_two_to_the_31_are_64_bits_wide(gpu_model):
+    gpu_model()
     small, large = (
         pdx.explain(pdx.ConvDesc.parse(f"mb{n}ic8ih1024oc8kh3ph1"), pdx.Attr(engine="cuda")).source
         for n in (200, 300)

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 from support import oracle
 from support.cases import assert_close, normal, reasons
-from support.engines import H100, OPENCL, model, require  # noqa: F401
+from support.engines import H100, OPENCL, require
 
 import primdispatch as pdx
 from primdispatch.backends.gpu import device
@@ -20,9 +20,9 @@ X, W = normal(2, 8, 6, 7), normal(12, 8, 3, 3) / 8
 
 
 @pytest.fixture
-def explain(model):  # noqa: F811
+def explain(gpu_model):
     def on(text, gpu=H100, dtype="f32", of=pdx.ConvDesc, tag="nhwc", **attr):
-        model(gpu)
+        gpu_model(gpu)
         return pdx.explain(of.parse(text, tag, dtype=dtype), pdx.Attr(engine=gpu.engine, **attr))
 
     return on
@@ -101,9 +101,9 @@ def test_tensor_cores_need_ampere_and_triton_and_only_hopper_gets_tma(explain):
     assert "TMA" in summary(explain(text, dtype="f16"))
 
 
-def test_tensor_cores_split_only_wide_weights_and_cut_only_long_sums(model):  # noqa: F811
+def test_tensor_cores_split_only_wide_weights_and_cut_only_long_sums(gpu_model):
     def described(terms, weights, gpu=H100):
-        model(gpu)
+        gpu_model(gpu)
         shapes = ((4096, terms), (terms, 512), (4096, 512))
         desc = pdx.MatmulDesc(*map(pdx.MemoryDesc, shapes, ("f16", weights, "f16")))
         report = pdx.explain(desc, pdx.Attr(engine="cuda"))
@@ -131,8 +131,8 @@ def test_a_reorder_counts_as_scratch(explain):
         ("prop_kind", lambda **a: pdx.conv_backward_weights(X, X, (8, 8, 1, 1), **a)),
     ],
 )
-def test_what_no_gpu_entry_can_do(model, code, call):  # noqa: F811
-    model()
+def test_what_no_gpu_entry_can_do(gpu_model, code, call):
+    gpu_model()
     with pytest.raises(pdx.Unimplemented) as refusal:
         call(engine="cuda")
     report = refusal.value.report

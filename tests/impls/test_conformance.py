@@ -17,18 +17,19 @@ def test_drawn_geometry(entry):
 
 
 @pytest.mark.parametrize("channels", [7, 8, 16, 17, 31, 64, 65])
-def test_channels_around_the_vector_tiles(entry, channels):
+def test_channels_around_the_vector_tiles(engine, entry, channels):
     typical(entry, channels, size=(5, 5)).check(impl=entry)
 
 
-def test_pixels_around_the_register_tiles(entry):
+@pytest.mark.many_kernels
+def test_pixels_around_the_register_tiles(engine, entry):
     widths = (1, 2, 5, 6, 7, 8, 9, 12, 13, 14, 15, 16, 17, 31, 32, 33, 65)
     for size in [(1, width) for width in widths] + [(height, 3) for height in range(2, 10)]:
         typical(entry, size=size).check(impl=entry)
 
 
 @pytest.mark.parametrize("mode", MODES)
-def test_padding_wider_than_the_source(entry, mode):
+def test_padding_wider_than_the_source(engine, entry, mode):
     case = typical(entry, size=(3, 4))
     if algorithm_of(entry) != "pointwise":
         case = case.but(padding=((8, 1), (-1, 9)))
@@ -36,28 +37,29 @@ def test_padding_wider_than_the_source(entry, mode):
 
 
 @pytest.mark.parametrize("channels_last", [True, False])
-def test_threads_share_a_fused_batch(entry, channels_last):
+def test_threads_share_a_fused_batch(engine, entry, channels_last):
     post_ops = ("sum", ("mul", "channel"), ("add", "full"), "relu")
     case = typical(entry, size=(37, 41)).but(batch=3, post_ops=post_ops)
     case.but(channels_last=channels_last).check(impl=entry, threads=3)
 
 
 @pytest.mark.parametrize("dtype", [np.float16, ml_dtypes.bfloat16])
-def test_half_types_are_summed_in_f32(entry, dtype):
+def test_half_types_are_summed_in_f32(engine, entry, dtype):
     typical(entry).but(dtype=dtype).check(impl=entry)
 
 
-def test_one_pixel_of_very_many_channels_does_not_drift(entry):
+def test_one_pixel_of_very_many_channels_does_not_drift(engine, entry):
     case = Case(20_000, 100, (1, 1), (1, 1))
     x, w, b = case.data()
-    if algorithm_of(entry) in ("planar", "pointwise", "indirect_gemm", "im2col_gemm", "reference"):
+    general = ("indirect_gemm", "im2col_gemm", "reference", "direct", "tensor_core")
+    if algorithm_of(entry) in ("planar", "pointwise", *general):
         case.check((np.full_like(x, 0.7), np.full_like(w, 0.1), b), impl=entry)
     else:
         with pytest.raises(pdx.Unimplemented):
             case.check(impl=entry)
 
 
-def test_a_long_reduction_of_constants_does_not_drift(entry):
+def test_a_long_reduction_of_constants_does_not_drift(engine, entry):
     """With equal terms, rounding errors add up instead of cancelling."""
     case = typical(entry, size=(4, 4))
     long = {
@@ -74,7 +76,7 @@ def test_a_long_reduction_of_constants_does_not_drift(entry):
 
 
 @pytest.mark.parametrize("value", [np.nan, np.inf, -np.inf])
-def test_a_non_finite_value_stays_in_its_windows(entry, value):
+def test_a_non_finite_value_stays_in_its_windows(engine, entry, value):
     case = typical(entry, size=(13, 18)).but(batch=2)
     x, w, b = case.data()
     x[0, 0, 0, 0] = x[0, -1, 6, -1] = x[1, 1, 7, 8] = x[1, -1, -1, -1] = value
@@ -82,18 +84,18 @@ def test_a_non_finite_value_stays_in_its_windows(entry, value):
     assert 0.8 < finite.mean() < 1
 
 
-def test_subnormal_weights_leave_the_floating_point_mode_alone(entry):
+def test_subnormal_weights_leave_the_floating_point_mode_alone(engine, entry):
     case = typical(entry)
     x, w, b = case.data()
     case.check((x, w * np.float32(1e-42), b), impl=entry)
     assert np.float32(1e-42) * np.float32(2) > 0
 
 
-def test_an_empty_batch(entry):
+def test_an_empty_batch(engine, entry):
     assert typical(entry).but(batch=0).check(impl=entry).size == 0
 
 
-def test_deterministic_bits_do_not_depend_on_threads(entry):
+def test_deterministic_bits_do_not_depend_on_threads(engine, entry):
     case = typical(entry, 64, size=(19, 23))
     one, *others = (case.check(impl=entry, deterministic=True, threads=n) for n in (1, 2, 7))
     for other in others:

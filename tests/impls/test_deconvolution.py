@@ -10,12 +10,10 @@ import primdispatch as pdx
 
 X, W, B = normal(2, 4, 5, 6), normal(6, 2, 3, 2) / 3, normal(6)
 IOHW = oracle.swap_channels(W, 2)
-general_entries = pytest.mark.parametrize(
-    "entry", entries("subpixel", "col2im_gemm", "reference", of=Transposed)
-)
+GENERAL = entries("subpixel", "col2im_gemm", "reference", "direct", of=Transposed)
 
 
-@general_entries
+@pytest.mark.parametrize("entry", GENERAL + entries("tensor_core", of=Transposed))
 @pytest.mark.parametrize(
     "case",
     [
@@ -37,12 +35,12 @@ general_entries = pytest.mark.parametrize(
         "only the bias left",
     ],
 )
-def test_special_windows(entry, case):
+def test_special_windows(engine, entry, case):
     case.but(post_ops=("sum",)).check(impl=entry)
 
 
 @pytest.mark.parametrize("entry", entries(of=Transposed))
-def test_phases_with_fewer_taps_do_not_spread_a_nan(entry):
+def test_phases_with_fewer_taps_do_not_spread_a_nan(engine, entry):
     """Kernel 3 at stride 2 has phases of 2 taps and of 1, and a filler zero would meet the NaN."""
     case = typical(entry, size=(8, 9), of=Transposed)
     x, w, b = case.data()
@@ -93,8 +91,8 @@ def test_a_plan_serves_other_shapes_with_or_without_a_batch():
         assert_close(plan.for_shape(x.shape[1:])(x[0]), expected[0])
 
 
-@general_entries
-def test_out_may_overlap_the_source(entry):
+@pytest.mark.parametrize("entry", GENERAL)
+def test_out_may_overlap_the_source(engine, entry):
     case = typical(entry, of=Transposed)
     x, w, b = case.data()
     expected = np.moveaxis(oracle.conv_transpose(x, w, b, **case.window), 1, -1)

@@ -1,44 +1,38 @@
 """The choice of algorithm never shows in an output, on any entry of the GPU engines."""
-# ruff: noqa: F811  (the imported fixtures)
+
+import itertools
 
 import numpy as np
 import pytest
 from support import triton_model
-from support.cases import typical
-from support.engines import EVERYTHING, MARKS, ON_TENSOR_CORES, entry, model, runs_on  # noqa: F401
+from support.cases import algorithm_of, entries_of, on_gpus, typical
 from support.geometry import HALVES
 from support.layers import assert_same, full_range, normal
 from support.operations import Case, Product, Transposed
+from support.places import EVERYTHING, gpu_entries
 from support.promises import KINDS, check_promises, hard_data
 
 import primdispatch as pdx
 
-ENTRIES = [
-    *((Case, name) for name in ("direct", "depthwise", "pointwise", "tensor_core")),
-    *((Transposed, name) for name in ("direct", "tensor_core")),
-    *((Product, name) for name in ("gemm", "gemv", "tensor_core")),
-]
+pytestmark = pytest.mark.usefixtures("engine")
 
 
 def on_each_entry(*dtypes):
-    """Parameters "where, of, algorithm, dtype". On PoCL the types take turns, to compile less."""
-    found = [
-        pytest.param(
-            where, of, name, dtype, marks=marks, id=f"{where}-{of.__name__}-{name}-{dtype}"
-        )
-        for where, marks in MARKS.items()
-        for turn, (of, name) in enumerate(pair for pair in ENTRIES if runs_on(where, pair[1]))
-        for dtype in (dtypes if EVERYTHING or where != "opencl" else [dtypes[turn % len(dtypes)]])
-        if name != "tensor_core" or dtype in HALVES
-    ]
-    return pytest.mark.parametrize(("where", "of", "algorithm", "dtype"), found)
+    """Parameters "of, entry, dtype". On PoCL the types take turns, to compile less."""
+    found, turns = [], itertools.cycle(dtypes)
+    for p in on_gpus(entries_of(Case, Transposed, Product)):
+        entry = p.values[1]
+        found += [
+            pytest.param(*p.values, dtype, marks=p.marks, id=f"{p.id}-{dtype}")
+            for dtype in (dtypes if EVERYTHING or entry.endswith("cuda") else [next(turns)])
+            if algorithm_of(entry) != "tensor_core" or dtype in HALVES
+        ]
+    return pytest.mark.parametrize(("of", "entry", "dtype"), found)
 
 
 def on_tensor_cores(test):
-    lists = {"where": ON_TENSOR_CORES, "algorithm": ["tensor_core"], "dtype": HALVES}
-    for name, values in lists.items():
-        test = pytest.mark.parametrize(name, values)(test)
-    return test
+    test = pytest.mark.parametrize("entry", gpu_entries("tensor_core"))(test)
+    return pytest.mark.parametrize("dtype", HALVES)(test)
 
 
 @on_each_entry("float32", *HALVES)

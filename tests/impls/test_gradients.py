@@ -48,12 +48,12 @@ def test_tensors_get_pytorchs_gradients(x, w, options):
 @pytest.mark.shapes
 @own_entries
 @pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
-def test_half_types(of, entry, dtype):
+def test_half_types(engine, of, entry, dtype):
     typical(entry, of=of).but(dtype=dtype).check(impl=entry)
 
 
 @own_entries
-def test_cells_that_no_window_reads(of, entry):
+def test_cells_that_no_window_reads(engine, of, entry):
     case = typical(entry, size=(12, 14), of=of).but(padding=((-2, 4), (3, -3)))
     result = case.but(views=("reversed", "stepped")).check(impl=entry)
     assert of is WeightsGradient or not result[(0, ...) if not case.channels_last else 0].all()

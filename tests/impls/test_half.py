@@ -8,7 +8,9 @@ from support.layers import assert_same
 from support.operations import Case, Product, Transposed
 
 every_kernel = pytest.mark.parametrize(("of", "entry"), kernel_entries())
-direct_kernels = pytest.mark.parametrize(("of", "entry"), kernel_entries(("winograd", "fft")))
+direct_kernels = pytest.mark.parametrize(
+    ("of", "entry"), kernel_entries(("winograd", "fft", "tensor_core"))
+)
 both_types = pytest.mark.parametrize("dtype", HALVES)
 
 
@@ -20,7 +22,7 @@ def test_drawn_geometry(of, entry):
 
 @pytest.mark.shapes
 @every_kernel
-def test_a_residual_and_a_sum(of, entry):
+def test_a_residual_and_a_sum(engine, of, entry):
     dtype = HALVES[entry.endswith("avx2")]  # tests/test_page_edges.py has both on each kernel
     post_ops = (("add", "full"), "sum", ("mul", "channel", "float32"), "relu")
     typical(entry, of=of).but(dtype=dtype, post_ops=post_ops).check(impl=entry)
@@ -29,14 +31,14 @@ def test_a_residual_and_a_sum(of, entry):
 @pytest.mark.shapes
 @pytest.mark.parametrize(("of", "entry"), entries_of(Product, Transposed, without=BY_PHASE))
 @pytest.mark.parametrize(("dtype", "dst_dtype"), [("float16", "float32"), ("float32", "bfloat16")])
-def test_another_type_of_result(of, entry, dtype, dst_dtype):
+def test_another_type_of_result(engine, of, entry, dtype, dst_dtype):
     typical(entry, of=of).but(dtype=dtype, dst_dtype=dst_dtype).check(impl=entry)
 
 
 @pytest.mark.shapes
 @direct_kernels
 @both_types
-def test_every_value_is_read_exactly_and_rounded_to_even(of, entry, dtype):
+def test_every_value_is_read_exactly_and_rounded_to_even(engine, of, entry, dtype):
     """One weight is 1.5 and the others 0, so the only rounding is the store's, with many ties."""
     case = typical(entry, size=(31, 33), of=of).but(dtype=dtype)
     x, w, b = case.data()
@@ -54,7 +56,7 @@ def test_every_value_is_read_exactly_and_rounded_to_even(of, entry, dtype):
 @pytest.mark.shapes
 @every_kernel
 @both_types
-def test_a_nan_is_stored_as_a_nan_and_stays_in_its_sums(of, entry, dtype):
+def test_a_nan_is_stored_as_a_nan_and_stays_in_its_sums(engine, of, entry, dtype):
     case = typical(entry, size=(31, 33), of=of).but(dtype=dtype)
     x, w, b = case.data()
     x.view("uint16").flat[[0, -1]] = 0x7FFF, 0xFFFF  # rounding by a carry would make these zero

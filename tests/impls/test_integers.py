@@ -22,7 +22,9 @@ from support.operations import Case, Product, Transposed
 import primdispatch as pdx
 
 INEXACT = ("winograd:numpy", "fft:scipy")
-exact_entries = pytest.mark.parametrize(("of", "entry"), kernel_entries(without=INEXACT))
+exact_entries = pytest.mark.parametrize(
+    ("of", "entry"), kernel_entries(without=(*INEXACT, "tensor_core"))
+)
 REQUANTISED = {"dtype": "uint8", "scales": "channel", "zero_points": "data", "dst_dtype": "uint8"}
 X, W = full_range(2, 5, 6, 7, dtype="uint8"), full_range(4, 5, 3, 3)
 SUMS = oracle.conv(X, W)
@@ -36,7 +38,7 @@ def test_drawn_geometry_and_quantisation(of, entry):
 
 @pytest.mark.shapes
 @exact_entries
-def test_extreme_values_in_all_four_sign_pairs(of, entry):
+def test_extreme_values_in_all_four_sign_pairs(engine, of, entry):
     """Two products of 255 and -128 overflow the 16 bits in which `vpmaddubsw` adds them."""
     for types in itertools.product(BYTES, BYTES):
         case = typical(entry, 21, (4, 5), of).but(
@@ -49,14 +51,14 @@ def test_extreme_values_in_all_four_sign_pairs(of, entry):
 
 
 @exact_entries
-def test_requantisation_with_fused_steps(of, entry):
+def test_requantisation_with_fused_steps(engine, of, entry):
     post_ops = ("sum", ("add", "full", "int8"), "hardswish")
     typical(entry, of=of).but(post_ops=post_ops, **REQUANTISED).check(impl=entry, threads=2)
 
 
 @pytest.mark.shapes
 @exact_entries
-def test_no_step_is_fused_or_folded(of, entry):
+def test_no_step_is_fused_or_folded(engine, of, entry):
     """An f32 result shows each last bit that a fused multiply-add or a reciprocal would change."""
     case = typical(entry, of=of).but(dtype="int8", scales="channel", zero_points="channel")
     case.but(dst_dtype="float32", post_ops=(("mul", "channel"), "sum")).check(impl=entry)
@@ -125,9 +127,9 @@ def test_a_sum_that_could_overflow_is_widened_or_for_s32_refused(of, terms, zero
     assert reasons(refusal.value.report, "reference:numpy")["overflow"].actual >= 2**31
 
 
-@pytest.mark.parametrize("entry", entries("indirect_gemm", "im2col_gemm", "reference"))
+@pytest.mark.parametrize("entry", entries("indirect_gemm", "im2col_gemm", "reference", "direct"))
 @pytest.mark.parametrize("mode", MODES)
-def test_padding_counts_as_the_zero_point_and_modes_repeat_the_source(entry, mode):
+def test_padding_counts_as_the_zero_point_and_modes_repeat_the_source(engine, entry, mode):
     case = Case(5, 4, (3, 4), padding=((4, 1), (-1, 5)), mode=mode, channels_last=False)
     case.but(dtype="uint8", zero_points="channel", bias="int32").check(impl=entry)
 
@@ -147,9 +149,9 @@ def test_sums_without_scales_never_pass_through_f32(entry):
     assert_same(narrow, expected.clip(-128, 127).astype("int8"))
 
 
-@pytest.mark.parametrize("entry", entries("indirect_gemm", "im2col_gemm", "reference"))
+@pytest.mark.parametrize("entry", entries("indirect_gemm", "im2col_gemm", "reference", "direct"))
 @pytest.mark.parametrize("dtype", ["int32", "int8", "uint8"])
-def test_huge_results_saturate(entry, dtype):
+def test_huge_results_saturate(engine, entry, dtype):
     y = pdx.conv(X, W, src_scale=1e30, weights_scale=1e30, dst_dtype=dtype, impl=entry)
     assert_same(y, np.where(SUMS > 0, np.iinfo(dtype).max, np.iinfo(dtype).min).astype(dtype))
 
@@ -176,7 +178,7 @@ def test_one_8_bit_side_is_not_the_integer_path():
 
 @pytest.mark.shapes
 @exact_entries
-def test_a_plan_takes_new_source_and_destination_values_on_each_call(of, entry):
+def test_a_plan_takes_new_source_and_destination_values_on_each_call(engine, of, entry):
     case = typical(entry, of=of).but(dtype="uint8", bias=False)
     x, w, _ = case.data()
     planned = {"src_scale": 0.02, "src_zero_point": 120, "dst_scale": 0.03, "dst_zero_point": 9}

@@ -16,7 +16,8 @@ A, B = normal(7, 20), normal(20, 20) / 4
 
 @general_entries
 @pytest.mark.parametrize("planned", [True, False])
-def test_batches_broadcast_and_vectors_lose_their_axis(entry, planned):
+@pytest.mark.many_kernels
+def test_batches_broadcast_and_vectors_lose_their_axis(engine, entry, planned):
     for case in [
         Product(7, 20, 20, (2, 3)),
         Product(7, 20, 20, (), (3,)),
@@ -33,7 +34,7 @@ def test_batches_broadcast_and_vectors_lose_their_axis(entry, planned):
 
 @every_entry
 @pytest.mark.parametrize("view", VIEWS)
-def test_any_strides(entry, view):
+def test_any_strides(engine, entry, view):
     case = typical(entry, of=Product).but(src_batch=(2,))
     for which in range(3):
         views = tuple(view if index == which else "dense" for index in range(3))
@@ -43,7 +44,8 @@ def test_any_strides(entry, view):
 @pytest.mark.shapes
 @every_entry
 @pytest.mark.parametrize("dtype", ["float32", "uint8"])
-def test_leftover_rows_columns_and_terms(entry, dtype):
+@pytest.mark.many_kernels
+def test_leftover_rows_columns_and_terms(engine, entry, dtype):
     for k, n in [(1, 1), (3, 15), (1031, 65)]:
         for m in [1, 3] if algorithm_of(entry) == "gemv" else [1, 6, 7, 97]:
             Product(m, k, n, dtype=dtype, bias=False).check(impl=entry)
@@ -63,19 +65,19 @@ def test_leftover_rows_columns_and_terms(entry, dtype):
     ],
     ids=["rows", "columns", "terms", "vectors", "source batch", "weights batch"],
 )
-def test_empty_sizes(case, dtype, planned):
+def test_empty_sizes(engine, case, dtype, planned):
     case.but(dtype=dtype, planned=planned).check()
 
 
 @every_entry
-def test_a_long_sum_of_constants_does_not_drift(entry):
+def test_a_long_sum_of_constants_does_not_drift(engine, entry):
     case = typical(entry, size=(3,), of=Product).but(k=50_000)
     x, w, b = case.data()
     case.check((np.full_like(x, 0.7), np.full_like(w, 0.1), b), impl=entry)
 
 
 @every_entry
-def test_a_nan_in_the_weights_stays_in_its_column(entry):
+def test_a_nan_in_the_weights_stays_in_its_column(engine, entry):
     case = typical(entry, of=Product)
     x, w, b = case.data()
     w[-1, -1] = w[0, 3] = np.nan
@@ -83,21 +85,23 @@ def test_a_nan_in_the_weights_stays_in_its_column(entry):
 
 
 @general_entries
-def test_out_may_be_either_operand(entry):
+def test_out_may_be_either_operand(engine, entry):
     for which in range(2):
         operands = [B.copy(), B.T.copy()]
         pdx.matmul(*operands, out=operands[which], impl=entry)
         assert_close(operands[which], oracle.matmul(B, B.T))
 
 
-def test_broadcast_and_unaligned_operands():
+@pytest.mark.many_kernels
+def test_broadcast_and_unaligned_operands(engine):
     a = np.broadcast_to(A[:1], (3, 7, 20))
     b = np.frombuffer(b"\0" + B.tobytes(), B.dtype, offset=1).reshape(B.shape)
     assert_close(pdx.matmul(a, b), oracle.matmul(a, B))
     assert_close(pdx.plan_matmul(a, b)(a), oracle.matmul(a, B))
 
 
-def test_a_plan_copies_the_weights_and_serves_other_shapes():
+@pytest.mark.many_kernels
+def test_a_plan_copies_the_weights_and_serves_other_shapes(engine):
     b, bias = B.copy(), normal(20)
     plan = pdx.plan_matmul(A, b, bias)
     b[...] = 0

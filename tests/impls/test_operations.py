@@ -45,14 +45,16 @@ def test_drawn_geometry(of, entry):
 
 
 @every_entry
-def test_pixels_around_the_register_tiles(of, entry):
+@pytest.mark.many_kernels
+def test_pixels_around_the_register_tiles(engine, of, entry):
     for size in [(1, 2), (1, 6), (1, 7), (2, 13), (5, 17), (3, 33)]:
         typical(entry, size=size, of=of).check(impl=entry)
 
 
 @pytest.mark.shapes
 @fusing_entries
-def test_threads_share_a_fused_batch(of, entry):
+@pytest.mark.many_kernels
+def test_threads_share_a_fused_batch(engine, of, entry):
     case = typical(entry, size=(19, 21), of=of)
     case = case.but(src_batch=(3,)) if of is Product else case.but(batch=3)
     post_ops = ("sum", ("mul", "channel"), ("add", "full"), ("sub", "row"), "relu")
@@ -61,7 +63,7 @@ def test_threads_share_a_fused_batch(of, entry):
 
 @pytest.mark.shapes
 @every_entry
-def test_a_non_finite_value_stays_in_its_sums(of, entry):
+def test_a_non_finite_value_stays_in_its_sums(engine, of, entry):
     case = typical(entry, size=(13, 18), of=of)
     for value in (np.nan, -np.inf):
         x, w, last = case.data()
@@ -74,7 +76,7 @@ def test_a_non_finite_value_stays_in_its_sums(of, entry):
 
 
 @every_entry
-def test_an_empty_batch(of, entry):
+def test_an_empty_batch(engine, of, entry):
     case = typical(entry, of=of)
     result = (case.but(src_batch=(0,)) if of is Product else case.but(batch=0)).check(impl=entry)
     assert not result.any() if of is WeightsGradient else result.size == 0

@@ -35,7 +35,7 @@ def assert_each_close(actual, expected):
 
 @each_executor
 @pytest.mark.parametrize("activation", ACTIVATIONS, ids=str)
-def test_activations_on_ordinary_and_extreme_values(entry, activation):
+def test_activations_on_ordinary_and_extreme_values(engine, entry, activation):
     name, *parameters = activation
     for dtype in ("float32", "float64") if entry.endswith("numpy") else ("float32",):
         x = np.concatenate([ORDINARY, -ORDINARY, EXTREME, -EXTREME]).astype(dtype)
@@ -46,21 +46,21 @@ def test_activations_on_ordinary_and_extreme_values(entry, activation):
 
 @each_executor
 @pytest.mark.parametrize("name", ["relu", "relu6", "clip", "elu", "tanh", "sigmoid", "hardsigmoid"])
-def test_activations_reach_their_limits_at_infinity(entry, name):
+def test_activations_reach_their_limits_at_infinity(engine, entry, name):
     x = np.array([np.inf, -np.inf], "float32")
     assert_each_close(through(entry, x, [name]), oracle.post_op(name, x))
 
 
 @each_executor
 @pytest.mark.parametrize("name", ["elu", "tanh", "silu", "gelu", "gelu_tanh", "mish", "erf"])
-def test_activations_keep_their_relative_accuracy_near_zero(entry, name):
+def test_activations_keep_their_relative_accuracy_near_zero(engine, entry, name):
     x = (np.geomspace(1e-20, 0.5, 80) * [[1], [-1]]).ravel().astype("float32")
     np.testing.assert_allclose(through(entry, x, [name]), oracle.post_op(name, x), rtol=2e-5)
 
 
 @each_executor
 @pytest.mark.parametrize("name", oracle.BINARY)
-def test_binary_operations_on_every_pair_of_special_values(entry, name):
+def test_binary_operations_on_every_pair_of_special_values(engine, entry, name):
     special = np.array([0, 1.5, -3, 1e10, np.inf, -np.inf, np.nan], "float32")
     x, other = (grid.ravel() for grid in np.meshgrid(special, special))
     y = through(entry, x, [pdx.Binary(name)], operands=[other])
@@ -68,7 +68,7 @@ def test_binary_operations_on_every_pair_of_special_values(entry, name):
 
 
 @each_executor
-def test_order_scales_and_zero_points(entry):
+def test_order_scales_and_zero_points(engine, entry):
     x, old, codes = normal(40), normal(1, 40, seed=1), np.arange(40, dtype="uint8")
     post_ops = [
         "relu",
@@ -85,7 +85,8 @@ def test_order_scales_and_zero_points(entry):
 
 @each_executor
 @pytest.mark.parametrize("layout", ["nchw", "nhwc"])
-def test_operands_broadcast_to_the_result_in_its_layout(entry, layout):
+@pytest.mark.many_kernels
+def test_operands_broadcast_to_the_result_in_its_layout(engine, entry, layout):
     x, w = normal(4, 4, 4, 4), np.eye(4)[:, :, None, None]
     options = {"layout": layout, "impl": entry}
     plan = pdx.plan_conv(x, w, post_ops=pdx.Binary("add"), **options)

@@ -151,7 +151,7 @@ def test_the_gradient_of_integers_is_exact():
 
 @pytest.mark.parametrize("entry", entries())
 @pytest.mark.parametrize("result", ["int16", "uint16"])
-def test_sixteen_bit_results_saturate(entry, result):
+def test_sixteen_bit_results_saturate(engine, entry, result):
     case = typical(entry).but(dst_dtype=result)
     x, w, b = case.data()
     out = case.check((x * 30_000, w, b), impl=entry)

@@ -11,12 +11,20 @@ import primdispatch as pdx
 from primdispatch.host.isa import ISAS, host_isas
 from support.layers import TOLERANCE, assert_close, normal
 from support.operations import Case, DataGradient, Product, Transposed, WeightsGradient
+from support.places import gpu_entries
 
 __all__ = ["TOLERANCE", "Case", "assert_close", "normal"]  # besides what is defined here
 
 BY_PHASE = ("planar", "depthwise", "grouped", "winograd", "fft")
 _TEXT = "ic8ih8oc8kh3"
 _OF_THE_MACHINE = ("isa", "extra", "no_exec")
+_ON_GPUS = {
+    Case: ("direct", "depthwise", "pointwise", "tensor_core"),
+    Transposed: ("direct", "tensor_core"),
+    DataGradient: ("direct", "tensor_core"),
+    Product: ("gemm", "gemv", "tensor_core"),
+}
+ON_CPU = True  # the `engine` fixture changes it
 _DESCRIPTORS = {
     Case: lambda: pdx.ConvDesc.parse(_TEXT),
     Transposed: lambda: pdx.DeconvDesc.parse(_TEXT),
@@ -47,7 +55,8 @@ def listed(operation=Case):
 
 
 def runnable(operation=Case):
-    return [entry for entry, obstacle in listed(operation).items() if not obstacle]
+    """The CPU's entries that can be forced, which are none while calls go to a GPU."""
+    return [entry for entry, obstacle in listed(operation).items() if ON_CPU and not obstacle]
 
 
 LISTED = list(listed())
@@ -68,18 +77,22 @@ def threads_for(entry):
 
 
 def entries(*algorithms, of=Case):
-    """Parameters for the entries of these algorithms, or of all; those that cannot run skip."""
-    return [
+    """Parameters for the entries of these algorithms, or of all; those that cannot run skip.
+
+    The GPUs' are among them, for the tests that take `engine`.
+    """
+    on_cpu = [
         pytest.param(e, marks=pytest.mark.skipif(bool(obstacle), reason=obstacle))
         for e, obstacle in listed(of).items()
-        if not algorithms or algorithm_of(e) in algorithms
     ]
+    everywhere = on_cpu + gpu_entries(*_ON_GPUS.get(of, ()))
+    return [p for p in everywhere if not algorithms or algorithm_of(*p.values) in algorithms]
 
 
 def entries_of(*operations, without=()):
     """Parameters "of, entry" for these operations, less the algorithms or entries `without`."""
     return [
-        pytest.param(of, *p.values, marks=p.marks, id=f"{of.__name__}-{p.values[0]}")
+        pytest.param(of, *p.values, marks=p.marks, id=f"{of.__name__}-{p.id or p.values[0]}")
         for of in operations
         for p in entries(of=of)
         if not {*p.values, algorithm_of(*p.values)} & set(without)
@@ -88,7 +101,13 @@ def entries_of(*operations, without=()):
 
 def kernel_entries(without=()):
     """Of the forward operations, less the deconvolutions that reuse a convolution's kernel."""
-    return entries_of(Case, Product, without=without) + entries_of(Transposed, without=BY_PHASE)
+    transposed = entries_of(Transposed, without=(*BY_PHASE, *without))
+    return entries_of(Case, Product, without=without) + transposed
+
+
+def on_gpus(parameters):
+    """Those of the parameters that are a GPU's entries."""
+    return [p for p in parameters if any(mark.name == "on" for mark in p.marks)]
 
 
 def check_drawn(entry, cases, generated, others):

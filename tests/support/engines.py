@@ -13,13 +13,10 @@ from primdispatch.backends.gpu.engine import GpuEngine, _pack_on_host
 from primdispatch.core.types import converted
 from primdispatch.dispatch.choice import choices
 from primdispatch.host.gpu import Gpu
-from support import triton_model, unavailable
+from support import cases, triton_model, unavailable
 
 # Such as "opencl:1", to test another device.
 OPENCL = os.environ.get("PRIMDISPATCH_TEST_OPENCL", "opencl")
-EVERYTHING = os.environ.get("PRIMDISPATCH_TEST_ALL") == "1"
-MARKS = {"opencl": pytest.mark.opencl, "cuda": pytest.mark.cuda, "model": ()}
-ON_TENSOR_CORES = [pytest.param("cuda", marks=pytest.mark.cuda), "model"]
 H100 = Gpu(
     engine="cuda",
     name="a model of an H100",
@@ -90,45 +87,28 @@ def _memory(buffer):
     return buffer.owner[buffer.address :]
 
 
-@pytest.fixture
-def model(monkeypatch):
-    """A function that puts a model of a GPU behind `engine="cuda"`, or behind "opencl"."""
-
-    def forget():
-        choices.clear()
-        recent_calls.clear()
-
-    def install(gpu=H100):
-        monkeypatch.setattr(device, "_opened", lambda *_: (ModelDevice(gpu), os.getpid()))
-        monkeypatch.setattr(GpuEngine, "copy", lambda _, *views: [(_copy_on_host, *views)])
-        monkeypatch.setattr(GpuEngine, "pack", lambda _, *what: [(_pack_on_host, *what)])
-        forget()
-
-    yield install
-    forget()
+def forget_choices():
+    choices.clear()
+    recent_calls.clear()
 
 
-@pytest.fixture
-def entry(where, algorithm, model, monkeypatch):
-    """Sends all calls to "opencl", "cuda" or the "model", and gives the entry's name."""
+def install_model(monkeypatch, gpu):
+    monkeypatch.setattr(device, "_opened", lambda *_: (ModelDevice(gpu), os.getpid()))
+    monkeypatch.setattr(GpuEngine, "copy", lambda _, *views: [(_copy_on_host, *views)])
+    monkeypatch.setattr(GpuEngine, "pack", lambda _, *what: [(_pack_on_host, *what)])
+    forget_choices()
+
+
+def make_default(monkeypatch, where):
+    """All calls go to that engine. On "cuda" their arrays are moved to the device and back."""
     engine = OPENCL if where == "opencl" else "cuda"
-    model() if where == "model" else require(engine)
-    run_everything_on(monkeypatch, engine, in_cupy=where == "cuda")
-    return algorithm and f"{algorithm}:{engine.partition(':')[0]}"
-
-
-def runs_on(where, algorithm):
-    """The model runs Triton alone, which OpenCL lacks."""
-    return where == "cuda" or (algorithm == "tensor_core") == (where == "model")
-
-
-def run_everything_on(monkeypatch, engine, *, in_cupy=False):
-    """Makes `engine` the default. `in_cupy` moves each call's arrays to the device and back."""
-    wrap = _with_cupy if in_cupy else lambda function: function
+    if where != "model":
+        require(engine)
+    wrap = _with_cupy if where == "cuda" else lambda function: function
     for name in _FUNCTIONS + _PLANNERS:
         monkeypatch.setattr(pdx, name, functools.partial(wrap(getattr(pdx, name)), engine=engine))
-    if in_cupy:
-        monkeypatch.setattr(pdx.Plan, "__call__", _with_cupy(pdx.Plan.__call__))
+    monkeypatch.setattr(pdx.Plan, "__call__", wrap(pdx.Plan.__call__))
+    monkeypatch.setattr(cases, "ON_CPU", False)
 
 
 def _with_cupy(function):

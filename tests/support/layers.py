@@ -10,7 +10,7 @@ import primdispatch as pdx
 from support import oracle
 
 TOLERANCE = {"float64": 1e-12, "float32": 2e-5, "float16": 1e-3, "bfloat16": 8e-3}
-_FPMATH_TOLERANCE = {"strict": 0, "tf32": 1e-3, "f16": 1e-3, "bf16": 8e-3, "any": 8e-3}
+FPMATH_TOLERANCE = {"strict": 0, "tf32": 1e-3, "f16": 1e-3, "bf16": 8e-3, "any": 8e-3}
 _MARGIN = 256  # elements, more than any tile's row
 
 # Each gives an array that equals `a`, inside a dense one that comes from `place`.
@@ -60,6 +60,12 @@ def assert_same(actual, expected):
     actual = np.asarray(actual)
     assert (actual.dtype, actual.shape) == (expected.dtype, expected.shape)
     np.testing.assert_array_equal(actual.astype(np.float64), expected.astype(np.float64))
+
+
+def with_needed_fpmath(attr, dtype):
+    """Tensor cores take f32 only as tf32."""
+    needs_it = str(attr.get("impl")).startswith("tensor_core") and dtype == np.float32
+    return {"fpmath": "tf32"} | attr if needs_it else attr
 
 
 class Margins:
@@ -124,6 +130,7 @@ class Layer:
         `place(array)` gives the dense copy that the library is to see.
         """
         x, w, b = data or self.data()
+        attr = with_needed_fpmath(attr, x.dtype)
         y, quantisation = self._before_post_ops(x, w, b)
         y, old, post_ops, operands = self._fused(y)
         after = {k: v for k, v in quantisation.items() if k.startswith("dst")}
@@ -234,7 +241,7 @@ class Layer:
         if is_integer(self.dtype) and not set(self.post_ops) & set(oracle.TRANSCENDENTAL):
             return assert_same(out, expected)
         tolerance = max(
-            TOLERANCE[np.dtype(self._float).name], _FPMATH_TOLERANCE[attr.get("fpmath", "strict")]
+            TOLERANCE[np.dtype(self._float).name], FPMATH_TOLERANCE[attr.get("fpmath", "strict")]
         )
         unrounded = oracle.requantise(y, "float64", **after)
         if not is_integer(self.out_dtype):
