@@ -12,6 +12,7 @@ from torch.fx.passes.split_module import split_module
 from primdispatch import InvalidArguments
 from primdispatch.torch.explanation import Step
 from primdispatch.torch.layer import checked_choices
+from primdispatch.torch.nodes import keeping_unused_draws
 from primdispatch.torch.rewrite import rewrite
 from primdispatch.torch.threads import on_pytorchs_threads
 from primdispatch.torch.weights import Watched
@@ -51,8 +52,10 @@ def compiler(choices: Mapping[str, Any], on_run: Callable[[list[Step]], None]) -
     def backward(module: GraphModule, _: list[Any]) -> Any:
         return make_boxed_func(module.forward)
 
-    # It gives graphs of ATen operators that change no tensor.
-    functional: Backend = aot_autograd(fw_compiler=forward, bw_compiler=backward)
+    def functional(graph: GraphModule, example_inputs: list[Any]) -> Any:
+        """`forward` gets graphs of ATen operators that change no tensor."""
+        with keeping_unused_draws():
+            return aot_autograd(fw_compiler=forward, bw_compiler=backward)(graph, example_inputs)
 
     def compile_graph(graph: GraphModule, example_inputs: list[Any]) -> Any:
         if any(map(_assigns_data, graph.graph.nodes)):

@@ -13,7 +13,7 @@ _SOME_SIZE = 2  # for a size that depends on values, and so is unknown while tra
 def order_of(tensor: Any) -> Order:
     """Axes of one element count too: their strides steer PyTorch's choice of layout."""
     sizes, strides = tensor.shape, tensor.stride()
-    if type(tensor) is not torch.Tensor:
+    if isinstance(tensor, torch._subclasses.FakeTensor):
         sizes, strides = ([optimization_hint(n, _SOME_SIZE) for n in ns] for ns in (sizes, strides))
     return tuple(sorted(range(tensor.ndim), key=lambda axis: (-strides[axis], sizes[axis] == 1)))
 

@@ -3,6 +3,7 @@
 from typing import Any
 
 import torch
+import torch._inductor.config
 from torch.fx import Node
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
@@ -10,6 +11,11 @@ CONVOLUTIONS = {
     "convolution",
     *(f"conv{kind}{rank}d" for kind in ("", "_transpose") for rank in "123"),
 }
+
+
+def keeping_unused_draws() -> Any:
+    """A context in which tracing drops no random draw: that would shift all the later ones."""
+    return torch._inductor.config.patch(fallback_random=True)
 
 
 def schema(node: Node) -> Any:

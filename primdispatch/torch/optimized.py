@@ -40,6 +40,9 @@ def optimize(model: Any, example: Any, **attr: Any) -> "Optimized":
             raise InvalidArguments(
                 f"{name} is TorchScript, which cannot be traced; pass its source"
             )
+    for name, tensor in (*model.named_parameters("model"), *model.named_buffers("model")):
+        if torch.nn.parameter.is_lazy(tensor):
+            raise InvalidArguments(f"{name} has no values yet; call the model once first")
     for name in _in_training(model, "model"):
         raise InvalidArguments(f"{name} is in training mode; call model.eval() first")
     choices = checked_choices(attr)

@@ -1,7 +1,10 @@
 """Models that edit their weights, change their arguments, or reach outside themselves."""
 
 import copy
+import functools
+import importlib
 import random
+import types
 import warnings
 
 import numpy as np
@@ -181,6 +184,20 @@ def test_a_hook_records_each_call(convert):
     assert_alike(seen[:2], seen[2:])
 
 
+@either_way
+@torch.no_grad()
+def test_a_hook_sets_its_authors_variable(convert):
+    model, latest = chain(conv()), ()
+
+    def hook(layer, inputs, y):
+        nonlocal latest
+        latest = inputs[0], y
+
+    model.layers[0].register_forward_hook(hook)
+    result = convert(model, X)(Y)
+    assert_alike(latest, (Y, result))
+
+
 @torch.no_grad()
 def test_an_effect_that_a_later_call_first_shows_happens_once():
     seen = []
@@ -228,6 +245,34 @@ def test_closures_do_not_tie_the_result_to_the_original():
     model.gain.zero_()
     for each in (fast, copy.deepcopy(fast)):
         assert_alike(each(Y), wanted)
+
+
+def wrapped_by_a_lambda(model):
+    inner = model.forward
+    model.forward = lambda x: inner(x) * 2
+
+
+def wrapped_by_a_partial(model):
+    def scaled(inner, x):
+        return inner(x) * model.conv.bias.sum()
+
+    model.forward = functools.partial(scaled, model.forward)
+
+
+def wrapped_by_a_method(model):
+    inner = model.forward
+    model.forward = types.MethodType(lambda self, x: self.conv(inner(x)), model)
+
+
+@pytest.mark.parametrize("wrap", [wrapped_by_a_lambda, wrapped_by_a_partial, wrapped_by_a_method])
+@torch.no_grad()
+def test_a_forward_that_was_replaced_on_the_instance(wrap):
+    model = Net(lambda m, x: m.conv(x), conv=conv())
+    wrap(model)
+    fast, wanted = as_graphs(model, X), model(torch.cat([X, Y]))
+    for parameter in model.parameters():
+        parameter.zero_()
+    assert_alike(fast(torch.cat([X, Y])), wanted)
 
 
 def test_a_hook_that_only_changes_the_result_is_part_of_the_graph():
@@ -301,6 +346,21 @@ def test_global_counters_and_random_numbers(convert, make):
             results.append([each(X) for _ in range(8)])
     assert not all(result.equal(results[1][0]) for result in results[1])
     assert_alike(*results)
+
+
+@torch.no_grad()
+def test_counters_in_another_file(tmp_path, monkeypatch):
+    source = "calls = 0\ndef tick():\n    global calls\n    calls += 1\n    return calls\n"
+    (tmp_path / "clock.py").write_text(source)
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setitem(globals(), "clock", clock := importlib.import_module("clock"))
+    model = Net(_ticking, conv=conv())
+    fast, clock.calls = in_pieces(model, X), 0
+    assert_alike([fast(X) for _ in range(5)][-2:], [model.conv(X), model.conv(X) * 2])
+
+
+def _ticking(m, x):
+    return m.conv(x) * (1 if clock.tick() % 5 else 2)  # noqa: F821
 
 
 @starting_with()

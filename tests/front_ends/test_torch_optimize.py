@@ -3,6 +3,7 @@
 import base64
 import copy
 import pickle
+import threading
 import zlib
 from collections import namedtuple
 from concurrent.futures import ThreadPoolExecutor
@@ -288,6 +289,8 @@ def test_torchscript_is_refused():
     ("model", "attr", "named"),
     [
         (torch.relu, {}, "Module"),
+        (nn.LazyConv2d(4, 3).eval(), {}, "model.weight has no values"),
+        (Net(None, lock=threading.Lock()), {}, "cannot be copied.*lock"),
         (conv().eval(), {"post_ops": "relu"}, "post_ops"),
         (conv().eval(), {"heuristic": "acl"}, "heuristics"),
     ],

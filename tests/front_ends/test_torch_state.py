@@ -358,6 +358,12 @@ def test_a_call_that_fails_leaves_the_state_alone():
     assert_alike(fast(x), model(x))
 
 
+@torch.no_grad()
+def test_an_example_that_fills_the_state():
+    model, x = write_position(), torch.randn(1, 4, 5, 64)
+    assert_alike(as_graphs(model, x)(x), model(x))
+
+
 def test_inference_mode_may_come_and_go():
     model, (x,) = written_in_place(), CALLS[0]
     with torch.inference_mode():

@@ -151,6 +151,16 @@ def test_norms_do_not_cancel_on_a_large_offset(convert):
     assert_calls_alike(convert, make, [(drawn(1, 4, 16, 16),)], tolerance=1e-3)
 
 
+@either
+def test_an_unused_draw_still_moves_the_generator(convert):
+    def noisy(y):
+        torch.randn_like(y)
+        y[:, 0] = 0
+        return y + torch.randn_like(y)
+
+    assert_calls_alike(convert, branches([noisy], 2), [(drawn(1, 4, 6, 5),)])
+
+
 def test_strides_that_tracing_predicts_wrongly():
     def resized(y):
         y = F.interpolate(y.flatten(2).mT.contiguous().mT.reshape(y.shape), 9)

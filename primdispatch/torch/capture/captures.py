@@ -44,16 +44,22 @@ class Captures:
             with self.lock:
                 return self._call_in_turn(args, kwargs)
         except Uncapturable as refusal:
-            self._refusal = str(refusal)
-            self._forget()
+            with self.lock:
+                self._refusal, self._model, self._state = str(refusal), None, State()
+                self._forget()
             raise
 
     def rehearse(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         """Makes the graphs for calls like this one, and leaves the model's state as it was."""
         start = Snapshot(model=self._model)
-        for _ in range(_REHEARSALS):
+        for repeat in range(_REHEARSALS):
             known = len(self._graphs)
-            self(*cloned((args, kwargs)))
+            try:
+                self(*cloned((args, kwargs)))
+            except Exception as error:
+                if not repeat or isinstance(error, Uncapturable):
+                    raise
+                break  # the state has no room for the example a second time
             if self._just_installed_hooks and not self._state.slots:
                 start = Snapshot(model=self._model)
             elif not self._state.slots or len(self._graphs) == known:

@@ -1,13 +1,15 @@
 """A private copy of a model, which shares nothing with it."""
 
 import copy
+import functools
+import operator
 import types
 from typing import Any
 
 import torch
 
 from primdispatch import InvalidArguments
-from primdispatch.torch.capture.reach import Place, reach
+from primdispatch.torch.capture.reach import Place, held_by, reach
 
 # An exported module holds these. They cannot be copied, and no call changes them.
 _NOTES_OF_A_TRACE = (torch.fx.Node, torch._subclasses.FakeTensor)
@@ -40,8 +42,6 @@ def copied(model: Any) -> Any:
 
 def _copied_tensor(tensor: Any, memo: dict[int, Any]) -> Any:
     """`deepcopy` refuses a tensor that autograd made, and parts a parameter from its views."""
-    if torch.nn.parameter.is_lazy(tensor):
-        return copy.deepcopy(tensor, memo)
     data = copy.deepcopy(tensor.detach(), memo)
     if type(tensor) is torch.nn.Parameter:
         return torch.nn.Parameter(data, tensor.requires_grad)
@@ -49,43 +49,56 @@ def _copied_tensor(tensor: Any, memo: dict[int, Any]) -> Any:
 
 
 class _Rebinder:
-    """Makes functions anew whose closures or defaults hold parts of the model."""
+    """Makes code anew that holds parts of the model, in closures, defaults or bound arguments."""
 
     def __init__(self, places: dict[int, Place], memo: dict[int, Any]) -> None:
-        self._made = {key: memo[key] for key in memo.keys() & places.keys() if places[key].owned}
+        owned = memo.keys() & {key for key, place in places.items() if place.owned}
+        # Holding each original keeps its id unique.
+        self._made = {key: (places[key].value, memo[key]) for key in owned}
 
     def counterpart(self, value: Any) -> Any:
-        """What stands for `value` in the copy: itself, if it has nothing of the model."""
-        if id(value) in self._made:
-            return self._made[id(value)]
-        if isinstance(value, types.MethodType | types.BuiltinMethodType):
-            owner = self.counterpart(value.__self__)
-            return value if owner is value.__self__ else getattr(owner, value.__name__)
-        if isinstance(value, types.FunctionType):
-            self._made[id(value)] = value  # a recursive function holds itself
-            self._made[id(value)] = self._function(value)
-            return self._made[id(value)]
-        return value
+        """What stands for `value` in the copy: itself, if it holds nothing of the model."""
+        if id(value) not in self._made:
+            self._made[id(value)] = value, value  # a recursive function holds itself
+            parts = _parts(value)
+            new = list(map(self.counterpart, parts))
+            if any(map(operator.is_not, parts, new)):
+                self._made[id(value)] = value, _rebuilt(value, new)
+        return self._made[id(value)][1]
 
-    def _function(self, function: types.FunctionType) -> types.FunctionType:
-        cells, defaults = function.__closure__ or (), function.__defaults__ or ()
-        keywords = function.__kwdefaults__ or {}
-        new_cells = tuple(map(self._cell, cells))
-        new_defaults = tuple(map(self.counterpart, defaults))
-        new_keywords = {name: self.counterpart(value) for name, value in keywords.items()}
-        before = *cells, *defaults, *keywords.values()
-        after = *new_cells, *new_defaults, *new_keywords.values()
-        if list(map(id, before)) == list(map(id, after)):
-            return function
-        made = types.FunctionType(
-            function.__code__, function.__globals__, function.__name__, new_defaults, new_cells
-        )
-        made.__kwdefaults__ = new_keywords
-        vars(made).update(vars(function))
-        return made
 
-    def _cell(self, cell: types.CellType) -> types.CellType:
-        if cell == types.CellType():
-            return cell
-        value = self.counterpart(cell.cell_contents)
-        return cell if value is cell.cell_contents else types.CellType(value)
+def _parts(value: Any) -> tuple[Any, ...]:
+    match value:
+        case types.FunctionType():
+            keywords = tuple((value.__kwdefaults__ or {}).items())
+            return value.__defaults__, value.__closure__, keywords
+        case types.CellType():
+            return tuple(held_by(value).values())
+        case types.MethodType():
+            return value.__func__, value.__self__
+        case types.BuiltinMethodType():
+            return (value.__self__,)
+        case functools.partial():
+            return value.func, value.args, tuple(value.keywords.items())
+    return value if type(value) is tuple else ()
+
+
+def _rebuilt(value: Any, parts: list[Any]) -> Any:
+    """Like `value`, with these in place of its `_parts`."""
+    made: Any
+    match value:
+        case types.FunctionType():
+            defaults, closure, keywords = parts
+            made = types.FunctionType(value.__code__, value.__globals__, None, defaults, closure)
+            made.__kwdefaults__ = dict(keywords)
+        case functools.partial():
+            function, args, keywords = parts
+            made = functools.partial(function, *args, **dict(keywords))
+        case types.BuiltinMethodType():
+            return getattr(parts[0], value.__name__)
+        case tuple():
+            return tuple(parts)
+        case _:
+            return type(value)(*parts)
+    vars(made).update(vars(value))
+    return made

@@ -1,9 +1,13 @@
 """The objects that a model's code can reach: those that the model owns, and those outside it."""
 
 import contextlib
+import dis
 import functools
 import inspect
 import logging
+import site
+import sys
+import sysconfig
 import types
 from collections import deque
 from collections.abc import Iterator
@@ -18,6 +22,7 @@ SCALARS = (bool, int, float, complex, str, bytes, type(None), torch.dtype, torch
 _CLOSED = (types.ModuleType, logging.Logger, logging.Handler)
 _CLOSED_PACKAGES = ("torch._", "torch.fx.", "torch.export.", "torch.utils._")
 _CODE = (types.FunctionType, type)
+_INSTALLED = (sysconfig.get_path("stdlib"), site.getusersitepackages(), *site.getsitepackages())
 
 
 @attrs.define(eq=False)
@@ -113,13 +118,25 @@ def _is_data(name: str, value: Any) -> bool:
 
 def _held_by_function(function: types.FunctionType) -> dict[Any, Any]:
     code, known = function.__code__, function.__globals__
+    held = {name: known[name] for name in _globals_in(code) if name in known}
+    for name, module in list(held.items()):
+        if isinstance(module, types.ModuleType) and not _is_installed(module.__name__):
+            named = vars(module).keys() & names_in(code)
+            held |= {f"{name}.{key}": vars(module)[key] for key in sorted(named)}
     return {
-        **{name: known[name] for name in names_in(code) if name in known},
+        **held,
         **dict(zip(code.co_freevars, function.__closure__ or (), strict=True)),
         "__defaults__": function.__defaults__,
         "__kwdefaults__": function.__kwdefaults__,
         "__dict__": function.__dict__,
     }
+
+
+@functools.lru_cache(1024)
+def _globals_in(code: types.CodeType) -> list[str]:
+    inner = (each for each in code.co_consts if isinstance(each, types.CodeType))
+    own = [each.argval for each in dis.get_instructions(code) if each.opname.endswith("_GLOBAL")]
+    return own + [name for each in inner for name in _globals_in(each)]
 
 
 def names_in(code: types.CodeType) -> Iterator[str]:
@@ -131,9 +148,14 @@ def names_in(code: types.CodeType) -> Iterator[str]:
 
 
 def _is_library(holder: Any, value: Any) -> bool:
-    """Code that a function takes from another file is not followed: that would reach everything."""
+    """Whether `value` is code of an installed package, which would lead on to all of it."""
     both_code = isinstance(holder, types.FunctionType) and isinstance(value, _CODE)
-    return both_code and holder.__module__ != value.__module__
+    return both_code and holder.__module__ != value.__module__ and _is_installed(value.__module__)
+
+
+def _is_installed(module_name: str) -> bool:
+    file = getattr(sys.modules.get(module_name), "__file__", None)
+    return module_name != "__main__" and (file is None or file.startswith(_INSTALLED))
 
 
 def _methods_called(value: Any) -> Iterator[tuple[str, Any]]:

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from primdispatch.torch.capture.reach import Place, held_by, reach
+from primdispatch.torch.capture.reach import SCALARS, Place, held_by, reach
 from primdispatch.torch.memory import bits, dense
 
 
@@ -83,7 +83,7 @@ class Snapshot:
         for place in self.places.values():
             before, now = place.held, held_by(place.value)
             for key in before | now:
-                if before.get(key, MISSING) is not now.get(key, MISSING):
+                if not _is_same(before.get(key, MISSING), now.get(key, MISSING)):
                     yield Change(place, key)
             if list(before) != list(now) and before.keys() == now.keys():
                 yield Change(place, next(iter(now)))  # the order of a dict
@@ -136,6 +136,10 @@ class Snapshot:
 def storage_of(tensor: Any) -> int:
     """The address of a tensor's memory, or 0 if it has none."""
     return int(tensor.untyped_storage().data_ptr()) if _is_plain(tensor) else 0
+
+
+def _is_same(old: Any, new: Any) -> bool:
+    return old is new or (isinstance(old, SCALARS) and type(old) is type(new) and old == new)
 
 
 def _is_plain(value: Any) -> bool:

@@ -16,6 +16,7 @@ from primdispatch.torch.memory import order_of, stored_as
 from primdispatch.torch.nodes import (
     CONVOLUTIONS,
     is_idle_dropout,
+    keeping_unused_draws,
     may_alias,
     mutates,
     operation,
@@ -102,7 +103,7 @@ def _without_mutation(program: Any) -> Any:
     for node in filter(is_idle_dropout, program.graph.nodes):
         node.target, node.args, node.kwargs = torch.ops.aten.alias.default, node.args[:1], {}
     program.graph_module.recompile()
-    with warnings.catch_warnings():
+    with warnings.catch_warnings(), keeping_unused_draws():
         warnings.filterwarnings("ignore", ".*LeafSpec", FutureWarning)  # PyTorch's, about itself
         return program.run_decompositions({})
 
