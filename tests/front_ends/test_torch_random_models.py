@@ -3,7 +3,7 @@
 import random
 
 import pytest
-from torch_models import Net, assert_calls_alike, compiled, conv, in_pieces, nn, torch
+from support.torch_models import Net, assert_calls_alike, compiled, conv, in_pieces, nn, torch
 
 pytestmark = pytest.mark.torch
 F = nn.functional
