@@ -50,13 +50,14 @@ class Epilogue:
 
     @functools.cached_property
     def values(self) -> dict[str, int]:
-        """The parameters as a kernel's named arguments, which hold the bits of an f32."""
+        """The parameters as a kernel's named arguments, which hold the bits of a float."""
         with np.errstate(over="ignore"):
             rounded = np.array(self.parameters, np.float32).tobytes()
-        pairs = enumerate(struct.iter_unpack("2I", rounded))
+        exact = np.array(self.parameters, np.float64).tobytes()
         return {
-            f"{name}{n}": bits
-            for n, pair in pairs
+            f"{name}{n}{suffix}": bits
+            for suffix, form, data in (("", "2I", rounded), ("_f64", "2q", exact))
+            for n, pair in enumerate(struct.iter_unpack(form, data))
             for name, bits in zip(("alpha", "beta"), pair, strict=True)
         }
 

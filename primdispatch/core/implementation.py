@@ -98,3 +98,4 @@ class Algorithm:
     executors: tuple[str, ...]
     init_conf: Callable[[Any, Target], Conf | Refusal]
     kind: str = "direct"  # a convolution's `algorithm` must be this or "auto"
+    generates_f64: bool = False  # else its generated code computes in f32 only

@@ -122,8 +122,8 @@ class Problem(abc.ABC):
 
     def refusals(self, algorithm: Algorithm, target: Target, conf: Conf | None) -> Iterator[Reason]:
         """What speaks against an entry, beyond what its `init_conf` says."""
-        if (target.isa or target.gpu) and self.needs_64_bits:
-            subject = "generated code computes" if target.isa else "GPU kernels compute"
+        if (target.gpu or (target.isa and not algorithm.generates_f64)) and self.needs_64_bits:
+            subject = "its generated code computes" if target.isa else "GPU kernels compute"
             message = f"{subject} in f32, not f64"
             yield unsupported("executor_dtype", "f64", "f32", message=message, fix="use f32")
 

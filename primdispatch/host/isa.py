@@ -11,7 +11,7 @@ from primdispatch.host.cpu import has_feature
 @attrs.frozen(repr=False, cache_hash=True)
 class Isa:
     name: str
-    lanes: int  # f32 values in a vector
+    lanes: int  # values in a vector
     registers: int
     needs: tuple[str, ...]  # CPU features, as NumPy names them
     llvm_cpu: str
@@ -26,9 +26,24 @@ class Isa:
     pair_product: str | None  # assembly that multiplies s16, and adds neighbours to the sums
     # The CPU's and LLVM's names for VNNI, which sums four u8 x s8 products in each lane.
     vnni: tuple[str, str] | None
+    real: str = "f32"  # the type of the lanes
 
     def __repr__(self) -> str:
-        return self.name
+        return self.name if self.real == "f32" else f"{self.name} in {self.real}"
+
+    @functools.cached_property
+    def in_f64(self) -> "Isa":
+        """The same vectors with f64 lanes. A kernel that is given them computes in f64."""
+        return attrs.evolve(self, lanes=self.lanes * self.lane_bytes // 8, real="f64")
+
+    @property
+    def lane_bytes(self) -> int:
+        return 8 if self.real == "f64" else 4
+
+    @property
+    def lane_cost(self) -> int:
+        """The f32 operations that take as long as one on a lane."""
+        return self.lane_bytes // 4
 
     @functools.cached_property
     def has_vnni(self) -> bool:

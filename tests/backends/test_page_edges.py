@@ -3,7 +3,7 @@
 import sys
 
 import pytest
-from support.cases import BY_PHASE, algorithm_of, is_generated, runnable
+from support.cases import BY_PHASE, algorithm_of, is_generated, runnable, takes_f64
 from support.operations import Case, Product, Transposed, WeightsGradient
 from support.processes import run_python
 
@@ -20,6 +20,7 @@ def slow(*values):
     [
         (Case, "float32", AROUND_TILES),
         slow(Case, "uint8", (7, 17)),
+        slow(Case, "float64", (17,)),
         slow(Case, "float16", (17,)),
         slow(Case, "bfloat16", (17,)),
         slow(Transposed, "float32", AROUND_TILES),
@@ -28,6 +29,7 @@ def slow(*values):
         slow(Transposed, "bfloat16", (1,)),
         slow(Product, "float32", AROUND_TILES),
         slow(Product, "uint8", AROUND_TILES),
+        slow(Product, "float64", (17,)),
         slow(Product, "float16", (17,)),
         slow(Product, "bfloat16", (17,)),
         slow(WeightsGradient, "float32", AROUND_TILES),
@@ -37,6 +39,7 @@ def slow(*values):
 def test_no_kernel_reaches_past_an_array(of, dtype, channels):
     reused = BY_PHASE if of is Transposed else ()
     generated = [e for e in runnable(of) if is_generated(e) and algorithm_of(e) not in reused]
+    generated = [e for e in generated if dtype != "float64" or takes_f64(e)]
     if not generated:
         pytest.skip("no generated code can run here")
     printed = run_python(f"""

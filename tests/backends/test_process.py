@@ -196,7 +196,7 @@ def test_a_long_blas_product_is_cut_into_bands(monkeypatch):
     monkeypatch.setattr(bands, "_BAND_FLOPS_PER_THREAD", 1e6)
     monkeypatch.setattr(np, "matmul", lambda a, *rest: products.append(a.size) or matmul(a, *rest))
     a, b = normal(1000, 72, dtype="float64"), normal(72, 72, dtype="float64")
-    assert_close(pdx.matmul(a, b, threads=1), a @ b)
+    assert_close(pdx.matmul(a, b, threads=1, max_isa="numpy"), a @ b)
     assert 0 < max(products) <= a.size / 4
 
 

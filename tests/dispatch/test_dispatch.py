@@ -12,6 +12,7 @@ from support.cases import (
     is_generated,
     normal,
     reasons,
+    takes_f64,
     typical,
 )
 
@@ -120,10 +121,9 @@ def test_entries_stay_listed_without_their_extra():
     assert all(reasons(report, entry)["extra"].fix for entry in refused_for("extra", report))
 
 
-def test_f64_runs_on_numpy_and_scipy():
+def test_entries_that_generate_no_f64_say_so():
     report = explain(dtype="f64")
-    assert refused_for("executor_dtype", report) == GENERATED
-    assert not is_generated(report.chosen)
+    assert refused_for("executor_dtype", report) == [e for e in GENERATED if not takes_f64(e)]
 
 
 def test_a_tiny_single_call_does_not_wait_for_a_compiler(monkeypatch, capsys):

@@ -8,6 +8,7 @@ import pytest
 from hypothesis import given, reject, seed, settings
 
 import primdispatch as pdx
+from primdispatch import impls
 from primdispatch.host.isa import ISAS, host_isas
 from support.layers import TOLERANCE, assert_close, normal
 from support.operations import Case, DataGradient, Product, Transposed, WeightsGradient
@@ -69,6 +70,12 @@ def algorithm_of(entry):
 
 def is_generated(entry):
     return entry.split(":")[1] not in ("numpy", "scipy")
+
+
+def takes_f64(entry):
+    lists = [each for (_, engine), each in impls.LISTS.items() if engine == "cpu"]
+    generating = {a.name for each in lists for a in each if a.generates_f64}
+    return not is_generated(entry) or algorithm_of(entry) in generating
 
 
 def threads_for(entry):

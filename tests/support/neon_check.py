@@ -51,6 +51,8 @@ OTHER_CASES = (
     ("subpixel", operations.Transposed(9, 5, (4, 7), (2, 2), stride=(2, 2), dtype="bfloat16")),
     ("gemm", operations.Product(9, 21, 19, dtype="int8", weights_dtype="uint8", bias=False)),
     ("gemv", operations.Product(1, 21, 19)),
+    ("gemm", operations.Product(9, 21, 19, dtype="float64")),
+    ("planar", operations.Case(3, 2, (5, 9), dtype="float64", **_PADDED)),
     ("gemm", operations.WeightsGradient(5, 9, (4, 7))),
 )
 

@@ -16,7 +16,7 @@ from collections import Counter
 from hypothesis import HealthCheck, Phase, given, seed, settings
 
 import primdispatch as pdx
-from support.cases import algorithm_of, is_generated, runnable
+from support.cases import algorithm_of, runnable, takes_f64
 from support.geometry import BYTES, HALVES, problems
 from support.layers import VIEWS
 from support.operations import Case, DataGradient, Product, Transposed, WeightsGradient
@@ -82,7 +82,7 @@ def trials(rng):
         entry = rng.choice(runnable(of))
         families = [("float32",), HALVES]
         families += [BYTES] * (of in FUSING)
-        families += [("float64",)] * (not is_generated(entry))
+        families += [("float64",)] * takes_f64(entry)
         for case in drawn(problems(algorithm_of(entry), rng.choice(families), of), rng):
             is_stretched = rng.random() < 0.4
             case = stretched(case, rng) if is_stretched else case

@@ -11,6 +11,7 @@ import attrs
 
 from primdispatch.backends.cpu.kernels.epilogue import VectorEpilogue
 from primdispatch.backends.cpu.kernels.executor import GeneratedExecutor, Tasks
+from primdispatch.backends.cpu.kernels.products import isa_for
 from primdispatch.backends.cpu.kernels.source import Source
 from primdispatch.backends.numpy.packing import Permuted, packing_work
 from primdispatch.core.cost import Work
@@ -21,6 +22,8 @@ from primdispatch.core.problem import Problem as Problem
 from primdispatch.core.reason import Refusal, unsupported
 from primdispatch.core.strides import Shape
 from primdispatch.core.types import itemsize
+from primdispatch.desc.dtypes import HALVES
+from primdispatch.host.isa import Isa
 from primdispatch.impls.gemv.kernel import Multiply
 from primdispatch.ops.matmul.problem import Matmul
 
@@ -42,11 +45,12 @@ def _cut(kernel: Multiply, ic: int, oc: int, extent: Shape, threads: int) -> Tas
     block = round_up(ceil_div(outputs, blocks), lanes)
     blocks = ceil_div(outputs, block)
     values = {"block": block, "blocks": blocks, "rows": rows, "outputs": outputs}
-    return Tasks(images * blocks, 4 * kernel.rows * (round_up(ic, lanes) + 2 * block), values)
+    words = kernel.rows * (round_up(ic, lanes) + 2 * block)
+    return Tasks(images * blocks, words * kernel.isa.lane_bytes, values)
 
 
-def _packing(p: Matmul) -> Permuted:
-    dtype = "f32" if itemsize(p.weights.dtype) >= 4 else p.weights.dtype
+def _packing(p: Matmul, isa: Isa) -> Permuted:
+    dtype = isa.real if itemsize(p.weights.dtype) >= 4 else p.weights.dtype
     if p.weights_zero_points:
         dtype = "f16"  # holds every difference of two bytes
     elif dtype == "f32" and not p.packs_each_call and p.oc > 1:
@@ -62,13 +66,14 @@ def init_conf(p: Matmul, target: Target) -> Conf | Refusal:
     if (rows := p.rows_per_matrix) > (most := target.isa.registers // 4) and p.oc > 1:
         message = f"{rows} rows share each matrix of weights, want at most {most}, or one column"
         return (unsupported("rows", rows, most, message=message),)
-    packing, epilogue, lanes = _packing(p), VectorEpilogue.of(p), target.isa.lanes
+    isa = isa_for(p, target.isa)
+    packing, epilogue, lanes = _packing(p, isa), VectorEpilogue.of(p), isa.lanes
     is_column = p.oc == 1 and rows > 1
     src_layout = p.src.layout if is_column else Layout.CHANNELS_LAST
     by_outputs = src_layout is Layout.CHANNELS_LAST if is_column else packing.order == "goidhw"
     rows, outputs = (1, rows) if is_column else (rows, p.oc)
     kernel = Multiply(
-        target.isa,
+        isa,
         Source.of(p),
         packing.dtype,
         by_outputs,
@@ -82,14 +87,14 @@ def init_conf(p: Matmul, target: Target) -> Conf | Refusal:
         round_up(outputs, 1 if by_outputs else lanes),
     )
     per_result = ic * (rows + 1.5) + rows * (2 * epilogue.operations + 6 * lanes * by_outputs)
-    is_narrowed = p.weights.dtype == "f32" != packing.dtype
+    is_narrowed = p.weights.dtype == "f32" and packing.dtype in HALVES
     conf = Conf(
         summary=f"{packing.dtype} weights as {'[N][K]' if by_outputs else '[K][N]'}",
         executor=GeneratedExecutor(kernel, cut, reversible=True),
         packing=packing,
         packing_work=packing_work(p, packing),
         work=Work(
-            flops=2 * p.images * oc * per_result,
+            flops=2 * p.images * oc * per_result * isa.lane_cost,
             bytes=0.8 * packing.size * itemsize(packing.dtype) + target.waiting_bytes(p.data_bytes),
             threads=useful_threads(cut(p.extent, target.threads).count, target.threads),
         ),
@@ -99,4 +104,4 @@ def init_conf(p: Matmul, target: Target) -> Conf | Refusal:
     return packing.read_in_place(p, conf)
 
 
-ALGORITHM = Algorithm("gemv", (GENERATED,), init_conf)
+ALGORITHM = Algorithm("gemv", (GENERATED,), init_conf, generates_f64=True)

@@ -1,6 +1,6 @@
 """The vector-times-matrix kernel, for a matrix in either order. Its sizes are run-time arguments.
 
-Every type is multiplied in f32 lanes. Sums are cut into subtotals that are short enough to be
+Every type is multiplied in float lanes. Sums are cut into subtotals that are short enough to be
 accurate, and for integers exact; integer subtotals are then added as s32.
 """
 
@@ -46,7 +46,7 @@ class Multiply:
 
 
 class _Task:
-    """Scratch holds the vectors as f32, then totals and subtotals as [vector][row][lane]."""
+    """Scratch holds the vectors as floats, then totals and subtotals as [vector][row][lane]."""
 
     def __init__(self, k: Builder, spec: Multiply) -> None:
         self.k, self.spec, self.rows = k, spec, range(spec.rows)

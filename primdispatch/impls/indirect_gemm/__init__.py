@@ -20,4 +20,4 @@ def init_conf(p: Convolution, target: Target) -> Conf | Refusal:
     return gemm_conf(p, target, target.isa, rows, f"{rows.taps} runs of {rows.run} values")
 
 
-ALGORITHM = Algorithm("indirect_gemm", (GENERATED, "numpy"), init_conf)
+ALGORITHM = Algorithm("indirect_gemm", (GENERATED, "numpy"), init_conf, generates_f64=True)

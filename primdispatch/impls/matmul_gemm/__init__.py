@@ -11,4 +11,4 @@ def init_conf(p: Matmul, target: Target) -> Conf:
     return generated_conf(p, target, target.isa) if target.isa else numpy_conf(p, target)
 
 
-ALGORITHM = Algorithm("gemm", (GENERATED, "numpy"), init_conf)
+ALGORITHM = Algorithm("gemm", (GENERATED, "numpy"), init_conf, generates_f64=True)

@@ -16,7 +16,7 @@ from primdispatch.backends.cpu.kernels.executor import GeneratedExecutor, Tasks
 from primdispatch.backends.cpu.kernels.microkernel import choose_rows, micro_kernel
 from primdispatch.backends.cpu.kernels.pack import READERS, Pack
 from primdispatch.backends.cpu.kernels.panels import Panels
-from primdispatch.backends.cpu.kernels.products import product_for
+from primdispatch.backends.cpu.kernels.products import isa_for, product_for
 from primdispatch.backends.cpu.kernels.source import Source
 from primdispatch.backends.numpy.packing import Permuted
 from primdispatch.core.counting import CACHE_LINE, LINE_FLOATS, ceil_div, round_up
@@ -31,6 +31,7 @@ _MOST_REPEATS = 3  # each block of rows packs every panel again
 
 
 def generated_conf(p: Matmul, target: Target, isa: Isa) -> Conf:
+    isa = isa_for(p, isa)
     packing = Panels.of(p.weights_shape, isa, product_for(p, isa), 1, p.ic)
     panels, epilogue = packing.of_one_group, VectorEpilogue.of(p)
     rows, row_bytes = (
@@ -61,7 +62,7 @@ def generated_conf(p: Matmul, target: Target, isa: Isa) -> Conf:
         order = "goti" if stored.order == "goidhw" else "gtio"
         packer = Pack(isa, panels.product, stored.dtype, READERS[order])
         sizes, spare_bytes = packer.sizes(panels.shape, order, panels.width, p.ic)
-        needed = 4 * panels.width * panels.depth + spare_bytes
+        needed = isa.lane_bytes * panels.width * panels.depth + spare_bytes
         fits = 2 * target.threads * needed <= target.max_scratch
         if fits and tasks.values["pixel_blocks"] <= _MOST_REPEATS:
             pack, panel_bytes, values = packer, needed, values | sizes
@@ -69,7 +70,7 @@ def generated_conf(p: Matmul, target: Target, isa: Isa) -> Conf:
     def cut(extent: Shape, threads: int) -> Tasks:
         tasks = blocking.cut(max(1, extent[0]), extent[1] * extent[2], threads)
         start = round_up(tasks.scratch_bytes, CACHE_LINE)
-        named = {**tasks.values, **values, "panel_start": start // 4}
+        named = {**tasks.values, **values, "panel_start": start // isa.lane_bytes}
         return Tasks(tasks.count, start + panel_bytes, named)
 
     last_vectors = ceil_div(p.oc % panels.width, isa.lanes)

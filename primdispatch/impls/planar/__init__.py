@@ -6,6 +6,7 @@ it reads and writes without a reorder.
 
 from collections.abc import Iterator
 
+from primdispatch.backends.cpu.kernels.products import isa_for
 from primdispatch.core.implementation import GENERATED, Algorithm, Conf, Target
 from primdispatch.core.problem import Problem as Problem
 from primdispatch.core.reason import Reason, Refusal, unsupported
@@ -27,7 +28,7 @@ def _refusals(p: Convolution) -> Iterator[Reason]:
 
 def init_conf(p: Convolution, target: Target) -> Conf | Refusal:
     assert target.isa
-    return tuple(_refusals(p)) or generated_conf(p, target, target.isa)
+    return tuple(_refusals(p)) or generated_conf(p, target, isa_for(p, target.isa))
 
 
-ALGORITHM = Algorithm("planar", (GENERATED,), init_conf)
+ALGORITHM = Algorithm("planar", (GENERATED,), init_conf, generates_f64=True)

@@ -89,7 +89,7 @@ class _Planes:
         column_blocks = ceil_div(width, kernel.block_columns)
         tasks = max(1, extent[0]) * kernel.groups * depth * column_blocks
         per_row = kernel.scratch_floats(2) - kernel.scratch_floats(1)
-        fitting = self.l2_bytes // 8 // (4 * per_row)
+        fitting = self.l2_bytes // 8 // (kernel.isa.lane_bytes * per_row)
         row_tiles = ceil_div(height, tile.rows)
         # Rows of halo are copied by two tasks, so blocks should be higher than the kernel.
         most = max(1, min(fitting, max(24, 4 * kernel.kernel[1])) // tile.rows)
@@ -107,7 +107,7 @@ class _Planes:
             "block_outputs": block_outputs * tile.outputs,
             "output_blocks": ceil_div(output_tiles, block_outputs),
         }
-        scratch = 4 * kernel.scratch_floats(block * tile.rows)
+        scratch = kernel.isa.lane_bytes * kernel.scratch_floats(block * tile.rows)
         return Tasks(tasks * values["output_blocks"], scratch, values)
 
 
@@ -163,7 +163,7 @@ def _kernel(p: Convolution, target: Target, isa: Isa) -> tuple[Convolve, float]:
     )
     step = tile.vectors * isa.lanes
     column_floats = p.ic * p.kernel[0] * (tile.rows + p.kernel[1] - 1) * p.strides[2]
-    fitting = min(_MAX_BLOCK_COLUMNS, target.l2_bytes // 16 // column_floats)
+    fitting = min(_MAX_BLOCK_COLUMNS, target.l2_bytes // 4 // (isa.lane_bytes * column_floats))
     width_class = 4 ** math.ceil(math.log(ceil_div(width, step), 4))
     kernel = Convolve(
         isa=isa,
@@ -188,7 +188,7 @@ def generated_conf(p: Convolution, target: Target, isa: Isa) -> Conf:
     kernel, per_product = _kernel(p, target, isa)
     tile, planes = kernel.tile, _Planes(kernel, _is_flat(p), target.l2_bytes)
     repeated_to = kernel.period * isa.lanes if kernel.mixed > 1 else 0
-    packing = _Packing(p.weights_shape, "f32", tile.outputs, repeated_to)
+    packing = _Packing(p.weights_shape, isa.real, tile.outputs, repeated_to)
 
     tasks, step = planes.cut(p.extent, target.threads), tile.vectors * isa.lanes
     depth, height, width = planes.size(p.out_size)
@@ -206,7 +206,7 @@ def generated_conf(p: Convolution, target: Target, isa: Isa) -> Conf:
         packing=packing,
         packing_work=Work(numpy_bytes=40 * packing.size, calls=12),
         work=Work(
-            flops=2 * rows * round_up(width, step) * per_result + 16 * copied,
+            flops=2 * rows * round_up(width, step) * per_result * isa.lane_cost + 16 * copied,
             bytes=target.waiting_bytes(p.data_bytes) + 2 * packing.size,
             threads=useful_threads(tasks.count, target.threads),
         ),

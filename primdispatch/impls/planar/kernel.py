@@ -176,7 +176,7 @@ class _Task:
         """Leave the tile's sums in `totals`, as [row][output][vector]."""
         k, spec, tile = self.k, self.spec, self.spec.tile
         planes, plane_taps = spec.kernel[0] * spec.ic, spec.kernel[1] * spec.kernel[2]
-        per_subtotal = F32.longest_running_sum // plane_taps
+        per_subtotal = max(1, F32.longest_running_sum // plane_taps)
         with k.loop(planes, step=per_subtotal) as first:
             sums = [Var(k.zero) for _ in range(tile.rows * outputs * tile.vectors)]
             with k.loop((first + per_subtotal).at_most(planes), first) as index:

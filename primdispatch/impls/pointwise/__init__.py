@@ -24,4 +24,4 @@ def init_conf(p: Convolution, target: Target) -> Conf | Refusal:
     return generated_conf(p, target, target.isa) if target.isa else numpy_conf(p, target)
 
 
-ALGORITHM = Algorithm("pointwise", (GENERATED, "numpy"), init_conf)
+ALGORITHM = Algorithm("pointwise", (GENERATED, "numpy"), init_conf, generates_f64=True)

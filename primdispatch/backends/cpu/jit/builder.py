@@ -10,7 +10,7 @@ from typing import Generic
 
 from primdispatch.backends.cpu.jit.storage import STORAGE, as_floats
 from primdispatch.backends.cpu.jit.values import Code, Flag, Index, Int, Ptr, V, Words, ref_of
-from primdispatch.backends.cpu.jit.vectors import IntVec, Mask, Vec, Vector
+from primdispatch.backends.cpu.jit.vectors import FLOAT_NAMES, IntVec, Mask, Vec, Vector
 from primdispatch.host.isa import Isa
 
 ENTRY = "task"
@@ -43,18 +43,18 @@ class Var(Generic[V]):
 class Builder:
     def __init__(self, isa: Isa) -> None:
         self.isa, self.lanes = isa, isa.lanes
-        self.code = Code(isa.lanes)
+        self.code = Code(isa.lanes, isa.real)
         self.args = Ptr(self.code, "%args").words()
         self.index = Int(self.code, "%index")
         self.scratch = Ptr(self.code, "%scratch")
-        self.zero = Vec(self.code, "zeroinitializer", "float")
+        self.zero = Vec(self.code, "zeroinitializer", self.code.element)
         self.named: dict[str, Int] = {}
         self.arrays: dict[str, Ptr] = {}
         self._exits: list[str] = []
 
     def module(self) -> str:
         """The finished kernel as LLVM assembly."""
-        width = self.lanes * 32
+        width = self.lanes * self.isa.lane_bytes * 8
         return "\n".join(
             [
                 *self.code.declarations,
@@ -81,21 +81,26 @@ class Builder:
         return self.named[name]
 
     def float_arg(self, name: str) -> Vec:
-        """A named argument that holds the bits of an f32, in every lane."""
+        """A named argument that holds the bits of an f32, in every lane.
+
+        With f64 lanes, the name has "_f64" added, and the bits are those of an f64.
+        """
+        if self.isa.real == "f64":
+            return self.zero.splat(self.code.assign(f"bitcast {self.arg(name + '_f64')} to double"))
         bits = self.code.assign(f"trunc {self.arg(name)} to i32")
         return self.zero.splat(self.code.assign(f"bitcast i32 {bits} to float"))
 
     def as_floats(self, value: Int) -> Vec:
-        """An integer as an f32, in every lane."""
-        return self.zero.splat(self.code.assign(f"sitofp {value} to float"))
+        """An integer as a float, in every lane."""
+        return self.zero.splat(self.code.assign(f"sitofp {value} to {self.zero.element}"))
 
-    def array(self, role: str, dtype: str = "f32") -> Ptr:
+    def array(self, role: str, dtype: str | None = None) -> Ptr:
         """The address of the array that is given at run time, under this name."""
         if role not in self.arrays:
             with self._at_entry():
                 word = self.args + (FIRST_ARRAY_WORD + len(self.arrays))
                 self.arrays[role] = self.load_pointer(word)
-        return self.arrays[role].typed(dtype)
+        return self.arrays[role].typed(dtype or self.isa.real)
 
     def integer(self, value: Index) -> Int:
         return Int(self.code, ref_of(value))
@@ -185,7 +190,7 @@ class Builder:
         return self._lane_test("sge", first)
 
     def load(self, pointer: Ptr, lanes: Lanes = None) -> Vec:
-        """As f32, from any type. Other lanes are zero, and their memory is not touched."""
+        """As floats, from any type. Other lanes are zero, and their memory is not touched."""
         return as_floats(STORAGE[pointer.dtype].widen(self.load_raw(pointer, lanes)))
 
     def store(self, pointer: Ptr, value: Vec | IntVec, lanes: Lanes = None) -> None:
@@ -228,13 +233,13 @@ class Builder:
             if self.isa.narrowest_mask <= pointer.itemsize < 4:
                 # LLVM 22 fuses a truncation into this store, and if the mask turns out to have
                 # one lane, writes that lane at its full width. So the truncation is hidden.
-                value = value.like(f'call {value.type} asm "", "=v,0"({value})')
+                value = _hidden(value)
             name = f"masked.store.{_suffix(value)}"
             self.code.intrinsic("void", name, str(value), str(pointer), "i32 1", mask)
 
     def accumulate(self, pointer: Ptr, value: Vec, lanes: Lanes = None) -> None:
         """Add to f32 or f64 values in memory."""
-        term = value.cast("fpext", "double") if pointer.dtype == "f64" else value
+        term = value.holding(pointer.element)
         self.store_raw(pointer, self.load_raw(pointer, lanes).apply("fadd", term), lanes)
 
     def prefetch(self, pointer: Ptr, level: int = 1, write: bool = False) -> None:
@@ -304,6 +309,13 @@ def _mask(lanes: Lanes, vector: Vector) -> str | None:
     return None if lanes >= vector.count else f"<{vector.count} x i1> <{bits}>"
 
 
+def _hidden(value: Vector) -> Vector:
+    """The same value, passed through a whole register so that LLVM knows nothing of it."""
+    if value.element == "i8" and value.count < 16:
+        doubled = value.picked(range(2 * value.count))
+        return _hidden(doubled).picked(range(value.count))
+    return value.like(f'call {value.type} asm "", "=v,0"({value})')
+
+
 def _suffix(vector: Vector) -> str:
-    element = {"float": "f32", "double": "f64"}.get(vector.element, vector.element)
-    return f"v{vector.count}{element}.p0"
+    return f"v{vector.count}{FLOAT_NAMES.get(vector.element, vector.element)}.p0"

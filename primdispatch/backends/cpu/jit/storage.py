@@ -7,7 +7,8 @@ import attrs
 from primdispatch.backends.cpu.jit.vectors import IntVec, Vec, Vector
 
 _LARGEST_F32_IN_S32 = float(2**31 - 128)
-_ROUNDER = 1.5 * 2**23  # adding it leaves the nearest integer in the low bits
+# Adding one leaves the nearest integer in the low bits of an integer type of the same size.
+_ROUNDERS = {"float": (1.5 * 2**23, "i32"), "double": (1.5 * 2**52, "i64")}
 
 
 @attrs.frozen
@@ -17,19 +18,34 @@ class Storage:
 
 
 def as_floats(value: Vec | IntVec) -> Vec:
-    return value if isinstance(value, Vec) else value.to_floats()
+    """In the type that the kernel computes in."""
+    return value.holding(value.code.element) if isinstance(value, Vec) else value.to_floats()
+
+
+def _to_f32(value: Vec | IntVec) -> Vec:
+    return as_floats(value).holding("float")
+
+
+def _to_f64(value: Vec | IntVec) -> Vec:
+    return as_floats(value).holding("double")
 
 
 def _to_f16(value: Vec | IntVec) -> Vector:
-    return as_floats(value).cast("fptrunc", "half").cast("bitcast", "i16")
+    return _to_f32(value).cast("fptrunc", "half").cast("bitcast", "i16")
 
 
 def _to_bf16(value: Vec | IntVec) -> Vector:
-    floats = as_floats(value)
+    floats = _to_f32(value)
     bits = floats.bits()
     rounded = (bits + (((bits >> 16) & 1) + 0x7FFF)) >> 16
     # Rounding could carry a NaN's payload into its sign.
     return floats.is_nan().select(rounded.lift(0x7FC0), rounded).cast("trunc", "i16")
+
+
+def low_bits(value: Vec, bits: int) -> Vector:
+    """Of the nearest integer, whose size must be under 2**22 in f32 lanes, and 2**51 in f64."""
+    rounder, element = _ROUNDERS[value.element]
+    return (value + rounder).cast("bitcast", element).cast("trunc", f"i{bits}")
 
 
 def _integers(bits: int, signed: bool) -> Storage:
@@ -42,12 +58,13 @@ def _integers(bits: int, signed: bool) -> Storage:
         """It saturates, and takes NaN as 0."""
         if isinstance(value, IntVec):
             return value if bits == 32 else value.clamped(low, high).cast("trunc", f"i{bits}")
-        top = min(high, _LARGEST_F32_IN_S32)
+        is_f32 = value.element == "float"
+        top = min(high, _LARGEST_F32_IN_S32) if is_f32 else high
         inside = value.is_nan().select(value.lift(0), value) if signed else value
         inside = (inside > low).select(inside, inside.lift(low))
         inside = (inside < top).select(inside, inside.lift(top))
-        if bits < 32:
-            return (inside + _ROUNDER).bits().cast("trunc", f"i{bits}")
+        if bits < 32 or not is_f32:
+            return low_bits(inside, bits)
         whole = inside.rounded().to_integers()
         return (value > top).select(whole.lift(high), whole)
 
@@ -55,7 +72,8 @@ def _integers(bits: int, signed: bool) -> Storage:
 
 
 STORAGE = {
-    "f32": Storage(Vec.of, as_floats),
+    "f64": Storage(Vec.of, _to_f64),
+    "f32": Storage(Vec.of, _to_f32),
     "f16": Storage(lambda raw: Vec.of(raw.cast("bitcast", "half").cast("fpext", "float")), _to_f16),
     "bf16": Storage(lambda raw: (IntVec.of(raw.cast("zext", "i32")) << 16).as_bits(), _to_bf16),
     "s32": _integers(32, signed=True),

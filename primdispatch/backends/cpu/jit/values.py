@@ -8,12 +8,17 @@ from typing import Self, TypeVar
 class Code:
     """The text of one LLVM function. Text is ten times quicker to make than llvmlite's objects."""
 
-    def __init__(self, lanes: int) -> None:
-        self.lanes = lanes
+    def __init__(self, lanes: int, real: str) -> None:
+        self.lanes, self.real = lanes, real  # `real` is the type that it computes in
         self.entry: list[str] = []  # runs before all else
         self.body: list[str] = []
         self.declarations: dict[str, None] = {}
         self._count = 0
+
+    @property
+    def element(self) -> str:
+        """LLVM's name for the type that it computes in."""
+        return ELEMENTS[self.real][0]
 
     def fresh(self, prefix: str) -> str:
         self._count += 1
@@ -171,8 +176,8 @@ class Ptr(Value):
     __slots__ = ("dtype",)
     type = "ptr"
 
-    def __init__(self, code: Code, ref: str, dtype: str = "f32") -> None:
-        self.code, self.ref, self.dtype = code, ref, dtype
+    def __init__(self, code: Code, ref: str, dtype: str | None = None) -> None:
+        self.code, self.ref, self.dtype = code, ref, dtype or code.real
 
     @property
     def element(self) -> str:

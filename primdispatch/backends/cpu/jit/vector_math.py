@@ -1,4 +1,7 @@
-"""The operations that post-op formulas need, on vectors. Each is good to a few f32 roundings."""
+"""The operations that post-op formulas need, on vectors.
+
+Those that are not one instruction take f32 lanes only, and are good to a few roundings.
+"""
 
 import functools
 import math
@@ -23,7 +26,7 @@ _ERF_SERIES_END = 0.5
 
 class VectorMath(Math):
     def select(self, condition: Mask, then: Vec | float, otherwise: Vec | float) -> Vec:
-        lift = Vec(condition.code, "", "float", condition.count).lift
+        lift = Vec(condition.code, "", condition.code.element, condition.count).lift
         return condition.select(lift(then), lift(otherwise))
 
     def at_least(self, x: Vec, bound: Vec | float) -> Vec:
@@ -43,7 +46,7 @@ class VectorMath(Math):
         return x.rounded()
 
     def sqrt(self, x: Vec) -> Vec:
-        return x.intrinsic(f"sqrt.v{x.count}f32", x)
+        return x.function("sqrt")
 
     def exp(self, x: Vec) -> Vec:
         # Half of the power, so that results in the top binade do not overflow on the way.

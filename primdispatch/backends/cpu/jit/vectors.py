@@ -37,9 +37,12 @@ class Mask(Value):
         return Flag(self.code, self.code.intrinsic("i1", name, str(self)))
 
 
-def float_ref(value: float) -> str:
+FLOAT_NAMES = {"float": "f32", "double": "f64"}  # of LLVM's types, in the names of its intrinsics
+
+
+def float_ref(value: float, element: str) -> str:
     """LLVM spells an f32 as the bits of the equal f64."""
-    return "0x" + struct.pack(">d", float(np.float32(value))).hex()
+    return "0x" + struct.pack(">d", float(np.float32(value)) if element == "float" else value).hex()
 
 
 class Vector(Value):
@@ -137,7 +140,7 @@ class IntVec(Vector):
         return self._with("smax", low)._with("smin", high)
 
     def to_floats(self) -> Vec:
-        return Vec.of(self.cast("sitofp", "float"))
+        return Vec.of(self.cast("sitofp", self.code.element))
 
     def as_bits(self) -> Vec:
         """The f32 that have these bits."""
@@ -145,14 +148,24 @@ class IntVec(Vector):
 
 
 class Vec(Vector):
-    """A vector of f32. No operation is reordered or fused unless the generator asks for it."""
+    """A vector of floats. No operation is reordered or fused unless the generator asks for it."""
 
     @classmethod
     def of(cls, raw: Vector) -> Vec:
-        return cls(raw.code, raw.ref, "float", raw.count)
+        return cls(raw.code, raw.ref, raw.element, raw.count)
+
+    def holding(self, element: str) -> Vec:
+        """Widened or rounded to LLVM's "float" or "double"."""
+        if element == self.element:
+            return self
+        return Vec.of(self.cast("fpext" if element == "double" else "fptrunc", element))
+
+    def function(self, name: str, *others: Vec) -> Vec:
+        """One of LLVM's functions of floats, with this vector as its first argument."""
+        return self.intrinsic(f"{name}.v{self.count}{FLOAT_NAMES[self.element]}", self, *others)
 
     def lift(self, other: Vec | float) -> Vec:
-        return other if isinstance(other, Vec) else self.constant(float_ref(other))
+        return other if isinstance(other, Vec) else self.constant(float_ref(other, self.element))
 
     def _binary(self, operation: str, other: Vec | float) -> Vec:
         return self.apply(operation, self.lift(other))
@@ -185,7 +198,7 @@ class Vec(Vector):
         return self.like(f"fneg {self}")
 
     def __abs__(self) -> Vec:
-        return self.intrinsic(f"fabs.v{self.count}f32", self)
+        return self.function("fabs")
 
     def __lt__(self, other: Vec | float) -> Mask:
         return self.compare("olt", other)
@@ -228,19 +241,19 @@ class Vec(Vector):
 
     def fma(self, factor: Vec | float, addend: Vec | float) -> Vec:
         """self * factor + addend"""
-        operands = (self, self.lift(factor), self.lift(addend))
-        return self.intrinsic(f"fmuladd.v{self.count}f32", *operands)
+        return self.function("fmuladd", self.lift(factor), self.lift(addend))
 
     def shuffle(self, lanes: Sequence[int], other: Vec | None = None) -> Vec:
         return Vec.of(self.picked(lanes, other))
 
     def rounded(self) -> Vec:
         """To the nearest integer, ties to even."""
-        return self.intrinsic(f"roundeven.v{self.count}f32", self)
+        return self.function("roundeven")
 
     def to_integers(self) -> IntVec:
         """For whole numbers that fit."""
         return IntVec.of(self.cast("fptosi", "i32"))
 
     def bits(self) -> IntVec:
+        """Of f32 lanes."""
         return IntVec.of(self.cast("bitcast", "i32"))

@@ -32,11 +32,12 @@ class Blocking:
         """`pixels` are the rows of each group."""
         panels, rows = self.panels, self.rows
         tiles = max(1, ceil_div(pixels, rows))
-        pixel_floats = panels.width + self.table_floats + self.converted_words
+        word = panels.isa.lane_bytes
+        pixel_bytes = word * (panels.width + self.table_floats + self.converted_words)
         # Weights that stay in L2 need few rows to pay for them; others are fetched for each block.
         resident = panels.nbytes <= 0.4 * self.l2_bytes
         worthwhile = max(16, _TASK_PRODUCTS // (rows * max(panels.size, 256))) if resident else 64
-        fitting = self.l2_bytes // 2 // ((self.read_bytes + 4 * pixel_floats) * rows)
+        fitting = self.l2_bytes // 2 // ((self.read_bytes + pixel_bytes) * rows)
         if not resident and not self.table_floats:
             fitting = max(fitting, _STREAMED_TILES)
         pixel_blocks = ceil_div(tiles, max(1, min(worthwhile, fitting)))
@@ -67,7 +68,7 @@ class Blocking:
             "pixel_period": 1 if columns_outermost else columns,
             "column_period": pixel_blocks if columns_outermost else 1,
         }
-        return Tasks(pixel_blocks * columns, 4 * (block * pixel_floats + self.task_floats), values)
+        return Tasks(pixel_blocks * columns, block * pixel_bytes + word * self.task_floats, values)
 
 
 def task_block(k: Builder, rows: int) -> tuple[Block, Int, Int]:

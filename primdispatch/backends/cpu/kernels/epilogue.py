@@ -12,7 +12,12 @@ from primdispatch.backends.cpu.jit.vectors import IntVec, Vec
 from primdispatch.core.post_ops import Formula, apply_formulas
 from primdispatch.ops.fused import Fused
 
-_STORE_OPERATIONS = {"f32": 1, "f16": 2, "s32": 1}  # vector instructions; other types take 7
+_STORE_OPERATIONS = {
+    "f64": 1,
+    "f32": 1,
+    "f16": 2,
+    "s32": 1,
+}  # vector instructions; other types take 7
 _SHORT_OPERATIONS, _LONG_OPERATIONS = 2, 28  # of a formula
 
 
@@ -68,8 +73,8 @@ class VectorEpilogue:
     ) -> Vec | IntVec:
         """`per_output` reads the lanes' values from a full-sized array, by its role and type.
 
-        `per_channel` reads them from the one of `per_channel_arrays` that it is given, as f32 or,
-        for an integer bias, as if they were.
+        `per_channel` reads them from the one of `per_channel_arrays` that it is given, as floats
+        or, for an integer bias, as if they were.
         """
 
         def read(formula: Formula) -> Vec:

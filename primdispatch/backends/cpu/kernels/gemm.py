@@ -25,7 +25,7 @@ from primdispatch.backends.cpu.kernels.microkernel import (
     row_words,
 )
 from primdispatch.backends.cpu.kernels.panels import Panels
-from primdispatch.backends.cpu.kernels.products import FLOATS, product_for
+from primdispatch.backends.cpu.kernels.products import floats_for, isa_for, product_for
 from primdispatch.backends.cpu.kernels.results import Channels, Results
 from primdispatch.backends.cpu.kernels.rows import Block, Consecutive, Rows
 from primdispatch.backends.cpu.kernels.source import Reader, Source
@@ -131,7 +131,7 @@ def converted_words(p: Product, target: Target, panels: Panels, taps: int, run: 
     words = row_words(panels.product, taps, run)
     pays = panels.count > 1 and panels.width < 2 * LINE_FLOATS and taps > 0
     room = min(target.l2_bytes, target.max_scratch // (2 * target.threads))
-    fits = 4 * words * _CONVERTED_PIXELS <= room
+    fits = panels.isa.lane_bytes * words * _CONVERTED_PIXELS <= room
     return words if p.src.dtype != panels.product.factor and pays and fits else 0
 
 
@@ -159,7 +159,7 @@ def work(
     if p.src.dtype != panels.product.factor:
         per_row += _OPERATIONS_TO_CONVERT * panels.depth * (1 if converts_first else panels.count)
     return Work(
-        flops=2 * round_up(pixels, micro.rows) * packing.shape[0] * per_row,
+        flops=2 * round_up(pixels, micro.rows) * packing.shape[0] * per_row * panels.isa.lane_cost,
         bytes=target.waiting_bytes(p.data_bytes) + packing.nbytes / (1 + pixels / _HIDING_ROWS),
         threads=useful_threads(tasks.count, target.threads),
     )
@@ -174,7 +174,8 @@ def gemm_conf(
     results: Results | None = None,
 ) -> Conf:
     """Without `results`, the columns are the output channels."""
-    product = product_for(p, isa) if source.taps else FLOATS
+    isa = isa_for(p, isa)
+    product = product_for(p, isa) if source.taps else floats_for(isa)
     packing = Panels.of(p.weights_shape, isa, product, source.taps, source.run)
     panels, row_bytes = packing.of_one_group, p.ic * itemsize(p.src.dtype)
     rows = choose_rows(isa, panels.vectors, p.pixels)

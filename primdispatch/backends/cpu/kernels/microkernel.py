@@ -125,7 +125,8 @@ class MicroKernel:
             return
         _, run, piece = self._lengths(k)
         width, as_words = vectors * k.lanes, self._converter(k, reader)
-        pace = ((tiles + (width * self.unroll - 1)) // tiles).at_most(self.prefetches * LINE_FLOATS)
+        turn_floats = width * self.unroll * k.isa.lane_cost
+        pace = ((tiles + (turn_floats - 1)) // tiles).at_most(self.prefetches * LINE_FLOATS)
         with (
             k.loop(self.taps, step=self.taps_per_chunk) as tap,
             k.loop(run, step=piece) as start,
@@ -135,7 +136,7 @@ class MicroKernel:
             length = run if is_one_piece else (run - start).at_most(piece)
             chunk = panel + (tap * run + start) * width
             # What follows a chunk in memory is the next chunk, or the next panel.
-            following = Var(chunk + (tap_stop - tap) * length * width)
+            following = Var((chunk + (tap_stop - tap) * length * width).typed("f32"))
             streams = (Stream(following, pace, self.prefetches), *streams)
 
             with k.loop(tiles) as tile:
@@ -200,7 +201,7 @@ class MicroKernel:
         product = self.product
         if reader is None or (reader.dtype == product.factor and self.has_whole_words):
             return lambda rows, start, length: iter(
-                [([row.typed("f32") + start for row in rows], 0, length)]
+                [([row.typed(k.isa.real) + start for row in rows], 0, length)]
             )
         load, width = product.loader(k, reader), product.terms * k.lanes
         pitch = _CONVERTED_WORDS + 2 * LINE_FLOATS
@@ -246,14 +247,15 @@ class MicroKernel:
     ) -> None:
         """Add `length` words of each row, which lie `row_step` apart, times rows of the panel."""
         width = len(totals[0]) * k.lanes
+        floats = width * k.isa.lane_cost  # as many as take the room of a row of the panel
 
         def steps(first: Index, count: int) -> None:
             sums, base = values_of(totals), weights + first * width
             sources = [row + first * row_step for row in rows]
             for step in range(count):
                 w = [k.load(base + (step * width + n)) for n in range(0, width, k.lanes)]
-                for at in range(round_up(step * width, _PAIR), (step + 1) * width, _PAIR):
-                    k.prefetch(base + (at + _PREFETCH_FLOATS))
+                for at in range(round_up(step * floats, _PAIR), (step + 1) * floats, _PAIR):
+                    k.prefetch(base.typed("f32") + (at + _PREFETCH_FLOATS))
                 for m, source in enumerate(sources):
                     x = k.broadcast(source + row_step * step)
                     sums[m] = [
@@ -308,11 +310,11 @@ def micro_kernel(
     One that `is_open` is to serve runs of any length.
     """
     width, run = vectors * isa.lanes, ceil_div(values, product.terms)
-    chunk = min(l2_bytes // 8 // (4 * width), F32.longest_running_sum)
+    chunk = min(l2_bytes // 8 // (isa.lane_bytes * width), F32.longest_running_sum)
     unroll = min(4, ceil_div(_PRODUCTS_PER_TURN, rows * vectors))
     if not is_open:
         unroll = next((n for n in (unroll, unroll + 1, unroll - 1) if n and run % n == 0), unroll)
-    lines = ceil_div(width * unroll, LINE_FLOATS)
+    lines = ceil_div(width * unroll * isa.lane_bytes, CACHE_LINE)
     prefetches = min(lines, 1 << (ceil_div(lines, tiles) - 1).bit_length())
     is_whole = values % product.terms == 0
     return MicroKernel(product, rows, taps, values, chunk, unroll, prefetches, is_whole)

@@ -4,7 +4,6 @@ import math
 from collections.abc import Callable
 
 import attrs
-import numpy as np
 
 from primdispatch.backends.cpu.jit.builder import Builder, Var
 from primdispatch.backends.cpu.jit.storage import STORAGE
@@ -17,7 +16,7 @@ from primdispatch.core.program import Launch
 from primdispatch.core.strides import Shape
 from primdispatch.core.types import SMALLEST_WEIGHT
 from primdispatch.core.view import View
-from primdispatch.desc.dtypes import Array, type_name
+from primdispatch.desc.dtypes import NUMPY_DTYPES, Array, type_name
 from primdispatch.host.isa import Isa
 
 # Dense orders of (g, oc, ic, kd, kh, kw), with t for the taps. Any other is gathered.
@@ -26,10 +25,10 @@ READERS = {"goti": "transpose", "gtio": "copy", "goit": "transpose"}
 _ROWS_AHEAD = 16
 
 
-def packable(weights: Array) -> Array:
+def packable(weights: Array, isa: Isa) -> Array:
     """Aligned, and of a type that the kernel reads."""
     if not (weights.dtype.isnative and type_name(weights.dtype) in STORAGE):
-        return weights.astype(np.float32)
+        return weights.astype(NUMPY_DTYPES[isa.real])
     return weights if weights.flags.aligned else weights.copy(order="K")
 
 
@@ -100,7 +99,7 @@ class Pack:
                     shorts + (row * width + channel), vector.to_integers().cast("trunc", "i16")
                 )
             else:
-                is_tiny = abs(vector) < SMALLEST_WEIGHT["f32"]
+                is_tiny = abs(vector) < SMALLEST_WEIGHT.get(k.isa.real, 0.0)
                 k.store(target + (row * width + channel), is_tiny.select(k.zero, vector))
 
         readers = {"copy": self._copy, "transpose": self._transpose, "gather": self._gather}

@@ -50,7 +50,7 @@ class Panels:
 
     @property
     def dtype(self) -> str:
-        return "s32" if self.product.is_integer else "f32"
+        return "s32" if self.product.is_integer else self.isa.real
 
     @property
     def of_one_group(self) -> "Panels":
@@ -100,8 +100,8 @@ class Panels:
                 yield whole * self.width, rest
 
     def packing_work(self, threads: int) -> Work:
-        count = self.size * self.product.terms
-        return Work(flops=10 * count, bytes=7 * self.size, threads=threads, calls=12)
+        count = self.size * self.product.terms * self.isa.lane_cost
+        return Work(flops=10 * count, bytes=1.75 * self.nbytes, threads=threads, calls=12)
 
     def launch(self, weights: View, packed: View, threads: int) -> Launch | None:
         """The packing as a step of a program, unless the kernel cannot read these weights."""
@@ -112,7 +112,7 @@ class Panels:
 
     def pack(self, weights: Array, packed: Array, threads: int) -> None:
         if self.size:
-            weights = packable(weights)
+            weights = packable(weights, self.isa)
             loaded_launch(functools.partial(self.launch, threads=threads), weights, packed)(
                 weights, packed
             )

@@ -1,6 +1,6 @@
 """The micro-kernel's multiply-add for each type: one row of a table for each.
 
-It works on 32-bit words, and a word of either factor holds one, two or four terms of the sum.
+It works on words as wide as a lane, and a word of either factor holds one, two or four terms.
 Words travel as `Vec` whatever their bits mean. `vpmaddubsw` has no row, since it saturates.
 """
 
@@ -91,6 +91,7 @@ def _vnni(instruction: str) -> Callable[[Builder, Vec, Vec, Vec], Vec]:
 
 
 FLOATS = MultiplyAdd("f32", 1, "f32", 1, lambda k, x, weights, total: x.fma(weights, total))
+DOUBLES = attrs.evolve(FLOATS, name="f64", factor="f64")
 PAIRS = MultiplyAdd("s16 pairs", 2, "s16", 2, _pairs)
 VNNI_PAIRS = MultiplyAdd("VNNI s16 pairs", 2, "s16", 1, _vnni("vpdpwssd"))
 VNNI_QUADS = MultiplyAdd("VNNI u8 x s8", 4, "u8", 1, _vnni("vpdpbusd"))
@@ -100,7 +101,16 @@ def pairs_for(isa: Isa) -> MultiplyAdd:
     return VNNI_PAIRS if isa.has_vnni else PAIRS
 
 
+def isa_for(p: Product, isa: Isa) -> Isa:
+    """With the lanes that hold the problem's sums."""
+    return isa.in_f64 if p.needs_64_bits and not p.is_integer else isa
+
+
+def floats_for(isa: Isa) -> MultiplyAdd:
+    return DOUBLES if isa.real == "f64" else FLOATS
+
+
 def product_for(p: Product, isa: Isa) -> MultiplyAdd:
     if not p.is_integer:
-        return FLOATS
+        return floats_for(isa)
     return VNNI_QUADS if isa.has_vnni and p.weights_range == BYTE_RANGES["s8"] else pairs_for(isa)

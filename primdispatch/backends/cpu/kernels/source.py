@@ -30,7 +30,7 @@ class Reader:
             self.zero_point = k.broadcast(k.array("src_zero_point"))
 
     def load(self, pointer: Ptr, lanes: Lanes = None) -> Vec:
-        """As f32, less the zero point. Lanes that a mask leaves out are zero."""
+        """As floats, less the zero point. Lanes that a mask leaves out are zero."""
         values = self._k.load(pointer, lanes)
         if not self.is_shifted:
             return values

@@ -6,7 +6,6 @@ import math
 from collections.abc import Mapping
 
 import attrs
-import numpy as np
 
 from primdispatch.backends.cpu.jit.builder import Builder, Lanes, Var
 from primdispatch.backends.cpu.jit.storage import STORAGE
@@ -20,7 +19,7 @@ from primdispatch.core.epilogue import Epilogue
 from primdispatch.core.program import Launch
 from primdispatch.core.strides import merged, stored_order
 from primdispatch.core.view import Form, View
-from primdispatch.desc.dtypes import NUMPY_DTYPES, type_name
+from primdispatch.desc.dtypes import HALVES, NUMPY_DTYPES, type_name
 from primdispatch.host.isa import Isa
 
 _TASK_VALUES = 1 << 13  # they take as long as handing a task to another thread, or longer
@@ -108,9 +107,12 @@ def strided_launch(
 
 
 def copying(isa: Isa, threads: int, target: View, source: View) -> Launch | None:
-    """The launch for a copy, or None if f32 lanes cannot carry its values."""
-    if target.dtype != source.dtype and any(v.dtype == np.int32 for v in (target, source)):
-        return None
+    """The launch for a copy, or None if no lanes can carry its values and round them once."""
+    types = {type_name(target.dtype), type_name(source.dtype)}
+    if target.dtype != source.dtype and not types.isdisjoint(("s32", "f64")):
+        if type_name(target.dtype) in HALVES:
+            return None
+        isa = isa.in_f64
     return strided_launch(isa, threads, {"dst": target, "src": source}, Epilogue(), ["dst", "src"])
 
 

@@ -16,7 +16,7 @@ from primdispatch.host.isa import Isa
 _TASK_ELEMENTS = 1 << 14  # both sides of a task stay in L2
 _MAX_RECORD = 4  # up to this many channels, shuffling records beats transposing squares
 _OUTER_AXES = 3
-_MOVED_AS = {4: "f32", 2: "s16", 1: "u8"}  # by size: types whose every value survives the trip
+_MOVED_AS = {8: "f64", 4: "f32", 2: "s16", 1: "u8"}  # by size: their every value survives the trip
 
 
 @attrs.frozen
@@ -70,7 +70,7 @@ class _Transpose:
 
 
 def load_transposed(k: Builder, source: Ptr, step: Int, rows: Int, columns: Int) -> Ptr:
-    """A square of f32 on the stack. Missing rows repeat the last; missing columns are zero."""
+    """A square of floats on the stack. Missing rows repeat the last; missing columns are zero."""
     square = k.stack(k.lanes)
     for mask in k.some_lanes(source, columns):
         vectors, row = [], source
@@ -107,6 +107,7 @@ def transposing(isa: Isa, threads: int, target: View, source: View) -> Launch | 
         return None
     if any(stride % size for stride in (*target.strides, *source.strides)):
         return None
+    isa = isa.in_f64 if dtype == "f64" else isa
     steps = (tuple(stride // size for stride in side.strides) for side in (target, source))
     axes = merged(target.shape, *steps)
     inner = [axis for axis in axes if (axis[1] == 1) != (axis[2] == 1)]
