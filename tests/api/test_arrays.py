@@ -180,3 +180,10 @@ def test_overflow_is_a_value_whatever_numpys_error_state():
     with np.errstate(all="raise"):
         y = pdx.conv(np.full((1, 4), 1e30, "float32"), [[[1e30]], [[1e300]], [[1e-300]]])
     assert y[:, 0].tolist() == [np.inf, np.inf, 0]
+
+
+@pytest.mark.parametrize("dtype", [">f4", ">f8", ">i2"])
+def test_a_large_source_with_swapped_bytes_is_not_copied_as_it_lies(dtype):
+    x = np.rint(100 * normal(1, 32, 32, 32)).astype(dtype)
+    y = pdx.plan_conv(x, np.ones((32, 32, 1, 1)), layout="nhwc")(x)
+    np.testing.assert_array_equal(y, x.sum(axis=-1, keepdims=True).repeat(32, axis=-1))

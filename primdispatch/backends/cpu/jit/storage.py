@@ -1,10 +1,13 @@
 """Each stored type's way into registers and back: one row of a table for each."""
 
 from collections.abc import Callable
+from typing import Any
 
 import attrs
+import numpy as np
 
 from primdispatch.backends.cpu.jit.vectors import IntVec, Vec, Vector
+from primdispatch.desc.dtypes import type_name
 
 _LARGEST_F32_IN_S32 = float(2**31 - 128)
 # Adding one leaves the nearest integer in the low bits of an integer type of the same size.
@@ -82,3 +85,9 @@ STORAGE = {
     "s8": _integers(8, signed=True),
     "u8": _integers(8, signed=False),
 }
+
+
+def stored_type(dtype: np.dtype[Any]) -> str:
+    """The row for arrays of a NumPy type, or "" if there is none, as for swapped bytes."""
+    name = type_name(dtype)
+    return name if dtype.isnative and name in STORAGE else ""

@@ -6,7 +6,7 @@ from collections.abc import Callable
 import attrs
 
 from primdispatch.backends.cpu.jit.builder import Builder, Var
-from primdispatch.backends.cpu.jit.storage import STORAGE
+from primdispatch.backends.cpu.jit.storage import stored_type
 from primdispatch.backends.cpu.jit.values import Int, Ptr
 from primdispatch.backends.cpu.jit.vectors import IntVec, Vec
 from primdispatch.backends.cpu.kernels.products import MultiplyAdd
@@ -27,7 +27,7 @@ _ROWS_AHEAD = 16
 
 def packable(weights: Array, isa: Isa) -> Array:
     """Aligned, and of a type that the kernel reads."""
-    if not (weights.dtype.isnative and type_name(weights.dtype) in STORAGE):
+    if not stored_type(weights.dtype):
         return weights.astype(NUMPY_DTYPES[isa.real])
     return weights if weights.flags.aligned else weights.copy(order="K")
 

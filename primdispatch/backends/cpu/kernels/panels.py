@@ -7,7 +7,7 @@ import attrs
 
 from primdispatch.backends.cpu.engine import loaded_launch
 from primdispatch.backends.cpu.jit.builder import Builder
-from primdispatch.backends.cpu.jit.storage import STORAGE
+from primdispatch.backends.cpu.jit.storage import stored_type
 from primdispatch.backends.cpu.jit.values import Index, Int
 from primdispatch.backends.cpu.kernels.pack import pack_launch, packable
 from primdispatch.backends.cpu.kernels.products import MultiplyAdd
@@ -17,7 +17,7 @@ from primdispatch.core.program import Launch
 from primdispatch.core.strides import Shape
 from primdispatch.core.types import itemsize
 from primdispatch.core.view import View
-from primdispatch.desc.dtypes import Array, type_name
+from primdispatch.desc.dtypes import Array
 from primdispatch.host.isa import Isa
 
 
@@ -106,7 +106,7 @@ class Panels:
     def launch(self, weights: View, packed: View, threads: int) -> Launch | None:
         """The packing as a step of a program, unless the kernel cannot read these weights."""
         is_whole = all(step % weights.itemsize == 0 for step in weights.strides)
-        if not (self.size and is_whole and type_name(weights.dtype) in STORAGE):
+        if not (self.size and is_whole and stored_type(weights.dtype)):
             return None
         return pack_launch(self.isa, self.product, self.width, self.run, weights, packed, threads)
 

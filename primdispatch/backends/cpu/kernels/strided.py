@@ -8,7 +8,7 @@ from collections.abc import Mapping
 import attrs
 
 from primdispatch.backends.cpu.jit.builder import Builder, Lanes, Var
-from primdispatch.backends.cpu.jit.storage import STORAGE
+from primdispatch.backends.cpu.jit.storage import stored_type
 from primdispatch.backends.cpu.jit.values import Int, Ptr
 from primdispatch.backends.cpu.jit.vectors import Vec
 from primdispatch.backends.cpu.kernels.epilogue import VectorEpilogue
@@ -80,9 +80,9 @@ def strided_launch(
     arrays = [views[role] for role in roles]
     if not epilogue.formulas and arrays[0].dtype == arrays[1].dtype:
         arrays = list(map(_as_bits, arrays))
-    dtypes = [type_name(array.dtype) or "" for array in arrays]
+    dtypes = [stored_type(array.dtype) for array in arrays]
     is_whole = all(step % a.itemsize == 0 for a in arrays for step in a.strides)
-    if not (is_whole and set(dtypes) <= STORAGE.keys()):
+    if not (is_whole and all(dtypes)):
         return None
     order = stored_order(arrays[0].strides)
     shape = tuple(arrays[0].shape[axis] for axis in order)
