@@ -1,11 +1,10 @@
 """All the graphs of one model: picking one for a call, and capturing another."""
 
-import threading
 import warnings
 from typing import Any
 
 from primdispatch import PerformanceWarning
-from primdispatch.host.lru import ByteLru, fork_safe_lock
+from primdispatch.host.lru import ByteLru, Lock, fork_safe_lock
 from primdispatch.torch.capture.graph import Converter, Graph
 from primdispatch.torch.capture.snapshot import Snapshot
 from primdispatch.torch.capture.state import State, Uncapturable
@@ -33,7 +32,7 @@ class Captures:
         self._just_installed_hooks = False
         self._refusal: str | None = None
         self.has_bounded_deque = False  # in any trial so far
-        self.lock = threading.RLock()  # held while the model changes
+        self.lock = Lock()  # held while the model changes
 
     def __call__(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         try:
