@@ -8,13 +8,13 @@ from support.operations import Case, Product, Transposed, WeightsGradient
 from support.processes import run_python
 
 AROUND_TILES = (7, 17, 64)  # channels; 17 leaves a single lane, which LLVM has miscompiled
+pytestmark = pytest.mark.skipif(sys.platform == "win32", reason="it needs mprotect")
 
 
 def slow(*values):
     return pytest.param(*values, marks=pytest.mark.shapes)
 
 
-@pytest.mark.skipif(sys.platform == "win32", reason="it needs mprotect")
 @pytest.mark.parametrize(
     ("of", "dtype", "channels"),
     [
@@ -51,3 +51,25 @@ def test_no_kernel_reaches_past_an_array(of, dtype, channels):
             print(entry)
     """)
     assert printed.split() == generated
+
+
+@pytest.mark.parametrize(
+    ("dtype", "channels"),
+    [
+        ("float32", (17,)),
+        slow("float32", (2, 7, 64)),
+        slow("float16", (17,)),
+        slow("bfloat16", (7,)),
+    ],
+)
+def test_nor_does_one_without_weights(dtype, channels):
+    if not any(map(is_generated, runnable(Case))):
+        pytest.skip("no generated code can run here")
+    printed = run_python(f"""
+        import sys
+        sys.path[:0] = {sys.path!r}
+        from support import fences
+        fences.check_other_layers({dtype!r}, {channels})
+        print("survived")
+    """)
+    assert printed.split() == ["survived"]

@@ -5,13 +5,13 @@ import os
 from pathlib import Path
 from typing import NoReturn
 
-import pytest
-
 SHARED = Path(__file__).resolve().parents[3] / "shared"
 
 
 def unavailable(reason: str) -> NoReturn:
     """Skip for want of a file, model or system package; in CI, where all must run, fail."""
+    import pytest  # the emulated Arm Python, which imports this package, has none
+
     if os.environ.get("CI", "").lower() == "true":
         pytest.fail(reason, pytrace=False)
     pytest.skip(reason, allow_module_level=True)

@@ -8,6 +8,7 @@ import sys
 
 import numpy as np
 
+from support import other_layers
 from support.cases import typical
 from support.layers import is_integer
 from support.operations import Product
@@ -43,3 +44,8 @@ def check_against_fences(entry, of, dtype, counts):
         for each, at_end in itertools.product((case, other), (False, True)):
             print(entry, each, f"{at_end=}", file=sys.stderr)  # the last line names a crash
             each.check(place=functools.partial(fenced, at_end=at_end), impl=entry)
+
+
+def check_other_layers(dtype, counts):
+    for channels, at_end in itertools.product(counts, (False, True)):
+        other_layers.check(channels, dtype, functools.partial(fenced, at_end=at_end))

@@ -11,7 +11,7 @@ import numpy as np
 
 import primdispatch as pdx
 from primdispatch.host.isa import host_isas
-from support import operations, oracle
+from support import operations, oracle, other_layers
 
 TOLERANCE = 2e-5  # the relative L2 error promised for f32
 
@@ -115,4 +115,5 @@ if __name__ == "__main__":
     for algorithm, other in OTHER_CASES:
         print(f"{algorithm}:neon {other.dtype} {type(other).__name__}", flush=True)
         other.check(impl=f"{algorithm}:neon")
+    other_layers.check(7, "float32")
     sys.exit("\n".join(failures()) or 0)

@@ -1,0 +1,64 @@
+"""A call of every kernel that has no weights, for checks that run in a process of their own.
+
+Results are compared with those of the NumPy entries in f64, which tests/impls holds to oracles.
+"""
+
+import sys
+from unittest import mock
+
+import numpy as np
+
+import primdispatch as pdx
+from primdispatch.graph import network
+from support.layers import assert_close, normal
+
+LAST = {"layout": "channels_last"}
+
+
+def calls(channels):
+    """By name: a function of arrays, and their shapes."""
+    image, planes, rows, vector = (2, 5, 7, channels), (2, 3, 5, channels), (3, channels), channels
+    ones = np.ones(channels, "float32")
+    return {
+        "max_pool": (lambda x: pdx.max_pool(x, 3, stride=2, padding=1, **LAST), [image]),
+        "avg_pool": (lambda x: pdx.avg_pool(x, 2, ceil_mode=True, **LAST), [image]),
+        "global pool": (lambda x: pdx.avg_pool(x, output_size=1, **LAST), [image]),
+        "nearest": (lambda x: pdx.resize(x, scale_factor=2, **LAST), [image]),
+        "linear": (lambda x: pdx.resize(x, (8, 3), mode="linear", **LAST), [image]),
+        "linear planes": (lambda x: pdx.resize(x, scale_factor=2, mode="linear"), [planes]),
+        "softmax": (pdx.softmax, [rows]),
+        "softmax across": (lambda x: pdx.softmax(x, 0, log=True), [rows]),
+        "layer_norm": (lambda x: pdx.layer_norm(x, None, ones, ones), [rows]),
+        "rms_norm": (lambda x: pdx.rms_norm(x, None, ones), [rows]),
+        "group_norm": (lambda x: pdx.group_norm(x, channels, ones, ones, **LAST), [image]),
+        "group_norm planes": (lambda x: pdx.group_norm(x, 1), [planes]),
+        "attention": (pdx.attention, [(2, 7, channels), (2, 19, channels), (2, 19, channels)]),
+        "masked attention": (pdx.attention, [(5, 8), (channels, 8), (channels, 3), (5, channels)]),
+        "sum": (lambda x: x.sum(1), [rows]),
+        "maximum across": (lambda x: x.max(0), [rows]),
+        "chain": (lambda x, y: np.tanh(x * y) + x, [rows, (vector,)]),
+        "broadcast": (lambda x, y: x - y, [rows, (3, 1)]),
+        "transpose": (lambda x: x.T, [(19, channels)]),
+        "strided": (lambda x: x[::-1, ::2], [rows]),
+        "concatenate": (lambda x, y: np.concatenate([x, y], 1), [rows, rows]),
+        "pad": (lambda x: np.pad(x, 1, "edge"), [rows]),
+    }
+
+
+def check(channels, dtype, place=np.copy):
+    """`place` copies each input and result to where it shall lie."""
+
+    def placed_result(shape, dtype, strides):
+        array = place(np.empty(shape, dtype))
+        assert array.strides == strides or 1 in shape
+        return array
+
+    for name, (function, shapes) in calls(channels).items():
+        print(name, channels, dtype, file=sys.stderr)  # the last line names a crash
+        arrays = [normal(*shape, seed=n, dtype=dtype) for n, shape in enumerate(shapes)]
+        wide = [array.astype(float) for array in arrays]
+        expected = pdx.plan(function, *wide, max_isa="numpy")(*wide)
+        net = pdx.plan(function, *arrays)
+        assert not [row for row in net.explain().layers if row.impl.endswith("numpy")], name
+        with mock.patch.object(network, "aligned_empty", placed_result):
+            assert_close(net(*map(place, arrays)), expected)
