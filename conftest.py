@@ -13,6 +13,7 @@ _NEEDS = {
     "dask": ["primdispatch/dask.py", "docs/dask.md"],
     "pyopencl": ["primdispatch/backends/gpu/opencl.py", "docs/gpu.md"],
     "cupy": ["primdispatch/backends/gpu/cuda.py"],
+    "cuda": ["primdispatch/backends/gpu/cuda_driver.py", "primdispatch/backends/gpu/cuda_graph.py"],
     "triton": [
         "primdispatch/backends/gpu/triton_compiler.py",
         "primdispatch/impls/on_gpu/tensor_core/kernel.py",

@@ -1,21 +1,24 @@
-"""Race the CUDA engine against cuDNN, in f16: python benchmarks/gpu.py [SUITE...]
+"""Race the CUDA engine against cuDNN and PyTorch, in f16: python benchmarks/gpu.py [SUITE...]
 
 It needs the `cuda` extra and PyTorch with CUDA. docs/gpu.md has the method and the figures.
 """
 
 import argparse
+import functools
 import math
 import statistics
 import time
 from typing import NamedTuple
 
 import torch
+from gpu_networks import NETWORKS, Eager, Ours
 from torch.nn import functional
 
 import primdispatch as pdx
 
 ROTATED_BYTES = 200e6  # four times an H100's L2, so that data comes from memory
 ROUNDS = 7
+NETWORK_BATCHES, NETWORK_CALLS, NETWORK_TOLERANCE = (1, 32), 8, 1e-2
 
 
 class Layer(NamedTuple):
@@ -32,8 +35,8 @@ class Layer(NamedTuple):
     f32_weights: bool = False  # for us; cuDNN takes only the source's type
 
     def __str__(self):
-        kind = "deconv " * self.transposed + f"g{self.groups} " * (self.groups > 1)
-        kind += "f32 " * (self.dtype == torch.float32)
+        kind = "deconv " if self.transposed else f"g{self.groups} " if self.groups > 1 else ""
+        kind += "f32 " if self.dtype == torch.float32 else ""
         return f"{kind}{self.ic}->{self.oc} at {self.size} k{self.kernel} s{self.stride}"
 
 
@@ -103,14 +106,20 @@ def captured(function, sources):
     return graph, results
 
 
-def microseconds(graph, calls):
+def microseconds(run, calls):
     start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
-    graph.replay()  # keeps the device busy while the timed one is launched
+    run()  # keeps the device busy while the timed one is launched
     start.record()
-    graph.replay()
+    run()
     end.record()
     end.synchronize()
     return start.elapsed_time(end) * 1e3 / calls
+
+
+def in_turns(runs, calls):
+    """The median time of one call, for runs that each make so many."""
+    rounds = [[microseconds(run, calls) for run in runs.values()] for _ in range(ROUNDS)]
+    return dict(zip(runs, map(statistics.median, zip(*rounds, strict=True)), strict=True))
 
 
 def host_microseconds(function, x, calls=100):
@@ -134,8 +143,7 @@ def race(layer):
     count = max(8, math.ceil(ROTATED_BYTES / ((x.numel() + exact.numel()) * x.itemsize)))
     sources = [torch.randn_like(x) for _ in range(count)]
     graphs = {name: captured(function, sources) for name, function in functions.items()}
-    rounds = [[microseconds(graph, count) for graph, _ in graphs.values()] for _ in range(ROUNDS)]
-    times = dict(zip(graphs, map(statistics.median, zip(*rounds, strict=True)), strict=True))
+    times = in_turns({name: graph.replay for name, (graph, _) in graphs.items()}, count)
     host = [host_microseconds(functions[name], x) for name in ("ours", "eager")]
     best = min(times["eager"], times.get("fused", math.inf))
     return functions["ours"].impl, (times["ours"], best, times["bare"]), host
@@ -146,26 +154,65 @@ def row(name, ours, cudnn, bare, note=""):
     print(f"{name:<40}{ours:9.1f}{cudnn:9.1f}{bare:9.1f}{ratios}  {note}", flush=True)
 
 
+def race_layers(name):
+    print(f"\n{name:<40}{'ours':>9}{'cuDNN':>9}{'bare':>9}{'cuDNN':>7}{'bare':>7}")
+    totals, host = [0.0] * 3, []
+    for layer in SUITES[name]:
+        impl, times, held = race(layer)
+        row(f"{layer.repeats} x {layer}", *times, impl)
+        totals = [sum_ + layer.repeats * t for sum_, t in zip(totals, times, strict=True)]
+        host.append(held)
+    ours, theirs = map(statistics.median, zip(*host, strict=True))
+    row("total", *totals, f"a call holds Python for {ours:.0f}, eager PyTorch's {theirs:.0f}")
+
+
+def race_network(network, batch, shows_layers):
+    """Our plain calls, ours in the caller's graph, and eager PyTorch in one."""
+    shape = (batch, 3, NETWORKS[network], NETWORKS[network])
+    sources = [random(*shape, dtype=torch.float16) for _ in range(NETWORK_CALLS)]
+    ours = pdx.plan(functools.partial(Ours().run, network), sources[0])
+    eager = functools.partial(Eager(torch.float16).run, network)
+    exact = Eager(torch.float32).run(network, sources[0][-2:].float())
+    errors = [float((f(sources[0])[-2:] - exact).norm() / exact.norm()) for f in (ours, eager)]
+    if not errors[0] <= NETWORK_TOLERANCE:
+        raise SystemExit(f"{network.__name__} is wrong: relative error {errors[0]:.2g}")
+
+    def calls():
+        for x in sources:
+            ours(x)
+
+    graphs = [captured(function, sources) for function in (ours, eager)]
+    runs = {"calls": calls, "ours": graphs[0][0].replay, "eager": graphs[1][0].replay}
+    times = [*in_turns(runs, NETWORK_CALLS).values(), host_microseconds(ours, sources[0], 20)]
+    cells = "".join(f"{each:10.1f}" for each in times) + "".join(f"{e:9.1e}" for e in errors)
+    print(f"{f'{network.__name__}, batch {batch}':<28}{cells}", flush=True)
+    if shows_layers:
+        print(ours.profile(sources[0]), end="\n\n")
+
+
 def main():
+    networks = {network.__name__: network for network in NETWORKS}
+    known = [*SUITES, "networks", *(f"networks:{name}" for name in networks)]
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("suites", nargs="*", metavar="SUITE", help=", ".join(SUITES))
-    names = parser.parse_args().suites or SUITES
-    if unknown := set(names) - set(SUITES):
+    parser.add_argument("suites", nargs="*", metavar="SUITE", help=", ".join(known))
+    parser.add_argument("--layers", action="store_true", help="print each network's profile")
+    arguments = parser.parse_args()
+    names = arguments.suites or [*SUITES, "networks"]
+    if unknown := set(names) - set(known):
         parser.error(f"unknown suites: {', '.join(unknown)}")
-    torch.backends.cudnn.benchmark = True
     torch.backends.cudnn.allow_tf32 = False
+    torch.backends.cudnn.benchmark = True
     versions = f"cuDNN {torch.backends.cudnn.version()}, PyTorch {torch.__version__}"
     print(f"{torch.cuda.get_device_name()}, {versions}. Microseconds, and theirs over ours.")
     for name in names:
-        print(f"\n{name:<40}{'ours':>9}{'cuDNN':>9}{'bare':>9}{'cuDNN':>7}{'bare':>7}")
-        totals, host = [0.0] * 3, []
-        for layer in SUITES[name]:
-            impl, times, held = race(layer)
-            row(f"{layer.repeats} x {layer}", *times, impl)
-            totals = [sum_ + layer.repeats * t for sum_, t in zip(totals, times, strict=True)]
-            host.append(held)
-        ours, theirs = map(statistics.median, zip(*host, strict=True))
-        row("total", *totals, f"a call holds Python for {ours:.0f}, eager PyTorch's {theirs:.0f}")
+        if name in SUITES:
+            race_layers(name)
+            continue
+        heads = "".join(f"{head:>10}" for head in ("calls", "captured", "PyTorch", "in Python"))
+        print(f"\n{name:<28}{heads}{'errors of both':>18}")
+        for network in [networks[name.partition(":")[2]]] if ":" in name else NETWORKS:
+            for batch in NETWORK_BATCHES:
+                race_network(network, batch, arguments.layers)
 
 
 if __name__ == "__main__":

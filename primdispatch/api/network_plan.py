@@ -9,6 +9,7 @@ import numpy as np
 
 from primdispatch.api import arrays as foreign
 from primdispatch.api.tracing import Constants, Traced
+from primdispatch.backends.gpu import libraries
 from primdispatch.desc import checks
 from primdispatch.desc.attr import Attr
 from primdispatch.desc.dtypes import Array
@@ -32,6 +33,11 @@ def plan(function: Callable[..., Any], *examples: Any, **attr: Any) -> NetworkPl
     """
     if not callable(function):
         raise InvalidArguments(f"function must be callable, got {checks.shown(function)}")
+    for index, example in enumerate(examples):
+        if libraries.is_on_cuda(example):
+            name = f"argument {index}"
+            device = libraries.imported(name, example)
+            attr["engine"] = foreign.engine_of(name, device, attr.get("engine"))
     return NetworkPlan(function, examples, network_attr(attr))
 
 
@@ -41,15 +47,15 @@ class NetworkPlan:
     def __init__(self, function: Callable[..., Any], examples: tuple[Any, ...], attr: Attr) -> None:
         self._function, self._constants, self._count = function, Constants(), len(examples)
         self._container: type | None = None  # of the function's results, if it has several
-        self._network = Network(self._build, attr)
+        self._network, self._engine = Network(self._build, attr), attr.engine_kind
         arrays = self._arrays(examples)
         self._network.prepare(*arrays)
         self._rows = self._network.explain(*arrays)
 
     def __call__(self, *arrays: Any) -> Any:
-        results = [
-            foreign.returned(each, arrays[0]) for each in self._network(*self._arrays(arrays))
-        ]
+        results = self._network(*self._arrays(arrays))
+        if results and type(results[0]) is np.ndarray:
+            results = [foreign.returned(each, arrays[0]) for each in results]
         return self._container(results) if self._container else results[0]
 
     def explain(self, *arrays: Any) -> Explanation:
@@ -65,8 +71,15 @@ class NetworkPlan:
     def _arrays(self, values: tuple[Any, ...]) -> list[Array]:
         if len(values) != self._count or not values:
             raise InvalidArguments(f"expected {self._count or 'some'} arrays, got {len(values)}")
-        arrays = (foreign.as_array(f"argument {n}", each) for n, each in enumerate(values))
-        return [np.require(a, a.dtype.newbyteorder("="), "A") for a in arrays]
+        return [self._array(f"argument {index}", each) for index, each in enumerate(values)]
+
+    def _array(self, name: str, value: Any) -> Any:
+        if self._engine == "cuda" and libraries.is_on_cuda(value):
+            if foreign.is_tensor(value):
+                foreign.check_gradient(name, value, detach=False)
+            return value
+        array = foreign.as_array(name, value)
+        return np.require(array, array.dtype.newbyteorder("="), "A")
 
     def _build(self, *nodes: Node) -> list[Output]:
         returned = self._function(*(Traced(node, self._constants) for node in nodes))

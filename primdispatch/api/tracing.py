@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from primdispatch.api.arrays import as_array
+from primdispatch.backends.gpu import libraries
 from primdispatch.desc import checks
 from primdispatch.errors import InvalidArguments
 from primdispatch.graph import arithmetic, layers, views
@@ -32,6 +33,12 @@ class Constants:
     def node(self, name: str, value: Any) -> Node:
         if isinstance(value, Traced):
             return value.node
+        if libraries.is_on_cuda(value):
+            there = libraries.imported(name, value)
+            place = (there.device, there.buffer.address, there.shape, there.strides, there.dtype)
+            if place not in self._copies:
+                self._copies[place] = (there, as_array(name, there.to_host()))
+            return constant(self._copies[place][1])
         array = as_array(name, value, detach=True)
         # A view is a new object each time. Its base is kept, so that no other gets its address.
         key = (array.ctypes.data, array.shape, array.strides, array.dtype)
@@ -71,6 +78,13 @@ class Traced(np.lib.mixins.NDArrayOperatorsMixin):
 
     def _ufunc(self, name: str, inputs: Sequence[Any]) -> Node:
         given = [x if isinstance(x, int | float | Size) else self._node(x) for x in inputs]
+        if (
+            name == "maximum"
+            and type(given[1]) in (int, float)
+            and given[1] == 0
+            and self.node.is_float
+        ):
+            return arithmetic.unary(self.node, "relu")
         if name in _BINARY:
             # A type is widened as NumPy would widen it.
             dtype = np.result_type(*(x.dtype if isinstance(x, Node) else hinted(x) for x in given))

@@ -70,6 +70,7 @@ class Conf:
     cuts: bool = True  # else it takes the whole problem at once
     takes_views: bool = False  # a band of a dense array will do, dense or not
     pitched: tuple[str, ...] = ()  # the sides whose channels-last pixels may have gaps between
+    gap_bytes: int = 0  # if it is not 0, each gap must be a multiple of this
     pads: bool = False  # it makes padding of every mode itself, from the whole source
     band_bytes: int | None = None  # scratch and result of a band, at which it runs best
     band_multiple: Shape = ()  # bands waste least where their last sizes are multiples of these

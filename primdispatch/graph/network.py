@@ -23,6 +23,7 @@ from primdispatch.errors import InvalidArguments
 from primdispatch.graph import passes
 from primdispatch.graph.explanation import Row
 from primdispatch.graph.nodes import Node
+from primdispatch.graph.on_gpu import OnGpu
 from primdispatch.graph.places import Output, Unsuited
 from primdispatch.graph.primitives import Store
 from primdispatch.graph.progress import slow_start
@@ -71,10 +72,18 @@ class Network:
         self._build, self._attr, self._store, self._fuses = build, attr, store or Store(), fuses
         self._graphs: list[_Graph] = []
         self._programs: ByteLru[_Loaded] = ByteLru(_PROGRAMS_KEPT)
-        self._lender, self._lock = Lender(), Lock()
+        self._gpu = OnGpu(attr.engine) if attr.engine and attr.engine != "cpu" else None
+        self._lender, self._lock = self._gpu.workspaces if self._gpu else Lender(), Lock()
 
     def __call__(self, *arguments: Array | int) -> list[Array]:
-        """Arrays must be NumPy's, aligned and in the machine's byte order. The results are new."""
+        """Arrays must be NumPy's, aligned and in the machine's byte order. The results are new.
+
+        On CUDA they may also be tensors or CuPy's. Then so are the results, and it does not wait.
+        """
+        if self._gpu:
+            on_device, like = self._gpu.arguments(arguments)
+            run, lowered = self._loaded(on_device)
+            return self._gpu.results(run, lowered.results, on_device, like)
         run, lowered = self._loaded(arguments)
         results = [aligned_empty(*form) for form in lowered.results]
         run(*[each for each in arguments if type(each) is not int], *results)
@@ -82,14 +91,25 @@ class Network:
 
     def prepare(self, *arguments: Array | int) -> list[Form]:
         """Compile and pack for calls like this one, and give the forms of their results."""
-        return self._loaded(arguments).lowered.results
+        return self._loaded(self._placed(arguments)).lowered.results
 
     def explain(self, *arguments: Array | int) -> list[Row]:
-        return [row() for row in self._loaded(arguments).lowered.rows]
+        return [row() for row in self._loaded(self._placed(arguments)).lowered.rows]
 
     def profile(self, *arguments: Array | int) -> list[Row]:
         """`explain`, with the median time that each row takes among the others."""
-        lowered, clock = self._loaded(arguments).lowered, list[float]()
+        placed = self._placed(arguments)
+        measure = self._gpu.row_seconds if self._gpu else self._row_seconds
+        rows = zip(
+            self.explain(*arguments), measure(self._loaded(placed).lowered, placed), strict=True
+        )
+        return [attrs.evolve(row, seconds=measured, is_measured=True) for row, measured in rows]
+
+    def _placed(self, arguments: Sequence[Any]) -> Sequence[Any]:
+        return self._gpu.arguments(arguments)[0] if self._gpu else arguments
+
+    def _row_seconds(self, lowered: Lowered, arguments: Sequence[Any]) -> list[float]:
+        clock = list[float]()
         program = _with_clock(lowered, clock)
         run = program.engine.load(program, self._lender)
         arrays = [each for each in arguments if type(each) is not int]
@@ -99,9 +119,7 @@ class Network:
             run(*arrays)
             if count >= fewest and time.perf_counter() > end:
                 break
-        seconds = np.median(np.diff(np.reshape(clock, (count, -1))), axis=0)
-        rows = zip(self.explain(*arguments), seconds.tolist(), strict=True)
-        return [attrs.evolve(row, seconds=measured, is_measured=True) for row, measured in rows]
+        return list(np.median(np.diff(np.reshape(clock, (count, -1))), axis=0).tolist())
 
     def _loaded(self, arguments: Sequence[Any]) -> _Loaded:
         key = tuple([a if type(a) is int else (a.shape, a.dtype, a.strides) for a in arguments])
@@ -142,7 +160,8 @@ class Network:
         ]
         outputs = [o if isinstance(o, Output) else Output(o) for o in self._build(*given)]
         nodes = [output.node for output in outputs]
-        nodes = passes.optimised(nodes) if self._fuses else passes.lowered(nodes)
+        # Folded weights would be f32, which takes tensor cores twice as long.
+        nodes = passes.optimised(nodes, not self._gpu) if self._fuses else passes.lowered(nodes)
         outputs = [output._replace(node=node) for output, node in zip(outputs, nodes, strict=True)]
         inputs = [each for each in given if isinstance(each, Node)]
         schedule = Schedule(inputs, outputs, forms, tape.hints, self._attr, self._store)

@@ -12,11 +12,12 @@ from primdispatch.core.epilogue import quantisation_of
 from primdispatch.core.view import Form, View
 from primdispatch.desc.attr import Attr
 from primdispatch.desc.dtypes import Array, type_name
-from primdispatch.dispatch.choice import Choice, choose, choose_like
+from primdispatch.dispatch.choice import Choice, choose_like
 from primdispatch.dispatch.walk import for_its_list
 from primdispatch.graph.constants import evaluate, key_of
 from primdispatch.graph.layers import FUNCTIONS
 from primdispatch.graph.nodes import Node
+from primdispatch.graph.off_gpu import choose_anywhere
 from primdispatch.ops.arguments import Arguments
 from primdispatch.runtime.binding import Binding
 
@@ -42,6 +43,7 @@ class Bound(NamedTuple):
     choice: Choice
     binding: Binding
     quantisation: dict[str, View]  # by role
+    off_gpu: str | None = None  # why a GPU's network runs it on the CPU
 
 
 class Layer:
@@ -50,7 +52,7 @@ class Layer:
     def __init__(self, node: Node, attr: Attr, store: Store) -> None:
         self.node, self._store = node, store
         own = {"post_ops": node.post_ops, "dst_dtype": type_name(node.dtype)} | node.attr
-        self._attr = attrs.evolve(attr, **own)
+        self._attr = attrs.evolve(attr, **own | {"engine": attr.engine})
         self._keys = {role: key_of(each) for role, each in node.inputs.items() if each.is_constant}
         self._choices: list[Choice] = []
         self._kept: dict[Any, View] = {}
@@ -70,17 +72,20 @@ class Layer:
         vary = "weights" not in self._keys
         given = Arguments(forms, keywords, self._attr, False, weights_vary=vary, result=result)
         p, attr, _, arrange, _ = FUNCTIONS[self.node.op].describe(given)
-        attr, choice = for_its_list(p, attr), None
+        attr, choice, off_gpu = for_its_list(p, attr), None, None
         for earlier in self._choices:
             if 1 / _SIZE_RANGE <= p.flops / earlier.primitive.problem.flops <= _SIZE_RANGE:
                 choice = choose_like(p, attr, earlier)
                 break
         if choice is None:
-            self._choices.insert(0, choice := choose(p, attr))
+            dtypes = (form.dtype for role, form in forms.items() if role not in self._keys)
+            choice, off_gpu = choose_anywhere(p, attr, dtypes)
+            if not off_gpu:
+                self._choices.insert(0, choice)
         binding = Binding(choice.primitive, arrange)
         constants = p.constants(quantisation_of(attr), self._bias_for_zero_point(attr))
         kept = {role: View.of(binding.ready(role, array)) for role, array in constants.items()}
-        return Bound(choice, binding, kept)
+        return Bound(choice, binding, kept, off_gpu)
 
     def _bias_for_zero_point(self, attr: Attr) -> Array | None:
         bias = self.node.inputs.get("bias")

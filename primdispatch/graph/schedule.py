@@ -13,7 +13,7 @@ from primdispatch.core.view import Form, View
 from primdispatch.desc.attr import Attr
 from primdispatch.desc.dtypes import Array
 from primdispatch.errors import InvalidArguments
-from primdispatch.graph import layers
+from primdispatch.graph import layers, off_gpu
 from primdispatch.graph.constants import evaluate, key_of
 from primdispatch.graph.explanation import Row, row_of
 from primdispatch.graph.layouts import Layout
@@ -120,6 +120,9 @@ class Schedule:
         known: dict[Hashable, Bound],
     ) -> Callable[[], Row]:
         dst, keywords = views[node], resolved(node.keywords, values)
+        if node.op == "host" and program.engine.place != "cpu":
+            program.steps.append(off_gpu.function_step(node, keywords, views, values))
+            return lambda: row_of(node, dst.shape, f"on the CPU: {keywords['reason']}")
         if node.op == "host":
             call = (keywords["function"], keywords["arguments"], dst)
             program.steps.append((_on_host, *call, *map(views.__getitem__, node.inputs.values())))
@@ -134,9 +137,12 @@ class Schedule:
         key = layer.key(forms, keywords, Form.of(dst))
         if (bound := known.get(key)) is None:
             bound = known[key] = layer.bind(forms, keywords, Form.of(dst))
-        given |= layer.constants(bound.binding) | bound.quantisation
-        bound.binding.lower(given | {"dst": dst}, program)
-        return lambda: row_of(node, dst.shape, bound.choice)
+        given["dst"], kept = dst, layer.constants(bound.binding) | bound.quantisation
+        if bound.off_gpu:
+            program.steps.append(off_gpu.primitive_step(bound.binding, given, kept))
+        else:
+            bound.binding.lower(given | kept, program)
+        return lambda: row_of(node, dst.shape, bound.off_gpu or bound.choice)
 
 
 def _on_host(

@@ -64,11 +64,8 @@ POOLING = (pooling.ALGORITHM, pooling.REFERENCE)
 # By operation and kind of engine.
 LISTS: dict[tuple[str, str], tuple[Algorithm, ...]] = {
     ("convolution", "cpu"): CONVOLUTION,
-    ("convolution", "gpu"): on_gpu.CONVOLUTION,
     ("deconvolution", "cpu"): DECONVOLUTION,
-    ("deconvolution", "gpu"): on_gpu.DECONVOLUTION,
     ("matmul", "cpu"): MATMUL,
-    ("matmul", "gpu"): on_gpu.MATMUL,
     ("weights_gradient", "cpu"): WEIGHTS_GRADIENT,
     ("pooling", "cpu"): POOLING,
     ("resize", "cpu"): resize.ALGORITHMS,
@@ -78,6 +75,7 @@ LISTS: dict[tuple[str, str], tuple[Algorithm, ...]] = {
     ("reduction", "cpu"): reduction.ALGORITHMS,
     ("elementwise", "cpu"): elementwise.ALGORITHMS,
     ("attention", "cpu"): attention.ALGORITHMS,
+    **{(operation, "gpu"): algorithms for operation, algorithms in on_gpu.LISTS.items()},
 }
 
 

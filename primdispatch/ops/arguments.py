@@ -10,7 +10,7 @@ import attrs
 
 from primdispatch.core.epilogue import binaries
 from primdispatch.core.problem import Problem
-from primdispatch.core.strides import Shape
+from primdispatch.core.strides import Shape, stored_order
 from primdispatch.core.view import Form, View
 from primdispatch.desc import checks
 from primdispatch.desc.attr import Attr
@@ -43,7 +43,15 @@ class Arguments(NamedTuple):
 
     def result_tag(self, axes: Axes, src_tag: str) -> str:
         """The tag of an image that is computed from one with `src_tag`."""
-        return axes.stored(self.result, "f32")[0] if self.result else src_tag
+        return self.stored(axes, self.result, "f32")[0] if self.result else src_tag
+
+    def stored(self, axes: Axes, image: Form, dtype: str) -> tuple[str, bool]:
+        """As `Axes.stored`. In a graph, every GPU entry takes a slice of channels as it lies."""
+        if self.result and self.attr.engine_kind != "cpu":
+            pixels = axes.view(View(None, 0, *image))
+            if pixels.pitch and not pixels.is_dense():
+                image = Form.dense(image.shape, image.dtype, stored_order(image.strides))
+        return axes.stored(image, dtype)
 
     def result_type(self, default: str) -> str:
         """For an operation without weights."""

@@ -46,6 +46,7 @@ class Attention(Fused):
     is_causal: bool  # query i sees the keys up to i
     mask: str | None  # its type. "u8" holds booleans, of which true lets a key be seen
     mask_has_rows: bool  # it differs between queries
+    fpmath: str = "strict"
 
     @property
     def extent(self) -> Shape:
@@ -175,6 +176,7 @@ def _describe(given: Arguments) -> Description:
         is_causal=keywords["is_causal"],
         mask=mask,
         mask_has_rows=mask_has_rows,
+        fpmath=attr.fpmath,
     )
     order = stored_order(forms["src"].strides[:-1]) if query[:-1] == shape[:-1] else range(ndim - 1)
     results = {"dst": Form.dense(shape, NUMPY_DTYPES[result], (*order, ndim - 1))}

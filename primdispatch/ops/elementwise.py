@@ -55,13 +55,14 @@ class Elementwise(Fused):
     def lower(
         self, conf: Conf, views: Views, program: Program, compute: Callable[[Views], None]
     ) -> None:
-        """A chain's large inputs are first transposed, where they lie across the result."""
+        """On the CPU, a chain's inputs are first transposed, where they lie across the result."""
         views = dict(views)
+        transposes = self.epilogue.formulas and program.engine.place == "cpu"
         for name, role in self.roles.items():
             if not role.side or name == "dst":
                 continue
             view, dtype = views[name], NUMPY_DTYPES[role.dtype]
-            if view.dtype != dtype or (self.epilogue.formulas and _lies_across(view)):
+            if view.dtype != dtype or (transposes and _lies_across(view)):
                 once = view[tuple(slice(None) if step else slice(1) for step in view.strides)]
                 views[name] = program.copied(once, dtype).broadcast_to(view.shape)
         compute(views)

@@ -91,7 +91,7 @@ class Images:
         given, axes, src = self._given, self.axes, self._given.forms["src"]
         shape, dtype = axes.arranged(dims, self.letters), given.result_type(dtype)
         check_size(shape, f"src {src.shape}")
-        tag, is_regular = axes.stored(src, own_type(src.dtype))
+        tag, is_regular = given.stored(axes, src, own_type(src.dtype))
         dst_tag = given.result_tag(axes, tag)
         attr = given.attr_for(dtype, shape, lambda operand: axes.pick(operand, self.letters))
         p = kind(

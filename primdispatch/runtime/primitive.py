@@ -90,7 +90,10 @@ class Primitive:
         if view.dtype != NUMPY_DTYPES[role.dtype] or view.offset % self.engine.alignment:
             return False
         if role.side in self.conf.pitched:
-            return view.pitch is not None
+            if view.pitch is None or not self.conf.gap_bytes:
+                return view.pitch is not None
+            gap = (view.pitch - view.shape[-1]) * view.itemsize
+            return gap >= 0 and not gap % self.conf.gap_bytes
         return view.is_dense(layout.order(view.ndim))
 
     def _shares(self, staged: Collection[str]) -> tuple[Bands, int, int, int]:

@@ -1,6 +1,5 @@
 """Generated source under the tools that need no GPU: Oclgrind, NVRTC and Triton's compiler."""
 
-import ctypes
 import os
 import re
 import shutil
@@ -13,9 +12,9 @@ import numpy as np
 import pytest
 from support import gpu_samples, nvrtc, unavailable
 from support.engines import H100, ModelDevice
+from support.gpu_networks import NETWORKS
 
 import primdispatch as pdx
-from primdispatch.backends.gpu import cuda_driver
 from primdispatch.backends.gpu.rearrange import Blocks, Part, Rearrange
 from primdispatch.backends.gpu.split import FindScales, Split, WriteParts
 
@@ -52,7 +51,7 @@ def test_oclgrind_finds_no_bad_access_race_or_uninitialised_value():
     command += ["-m", gpu_samples.__name__]
     settings["PYTHONPATH"] = os.pathsep.join(sys.path)
     done = subprocess.run(command, env=os.environ | settings, capture_output=True, text=True)
-    assert (done.stderr, done.stdout) == ("", f"checked {len(gpu_samples.SAMPLES)}\n")
+    assert (done.stderr, done.stdout) == ("", "checked\n")
 
 
 @pytest.mark.nvrtc
@@ -61,6 +60,19 @@ def test_oclgrind_finds_no_bad_access_race_or_uninitialised_value():
 def test_nvrtc_compiles_each_kernel(program_of, algorithm, case, capability):
     source = program_of(case, attrs.evolve(H100, capability=capability), impl=algorithm).text
     assert nvrtc.cubin(source, capability).startswith(b"\x7fELF")
+
+
+@pytest.mark.nvrtc
+@pytest.mark.parametrize("network", NETWORKS, ids=str)
+@pytest.mark.parametrize("capability", [75, 90])
+def test_nvrtc_compiles_each_kernel_of_a_network(gpu_model, monkeypatch, network, capability):
+    gpu_model(attrs.evolve(H100, capability=capability))
+    sources = []
+    monkeypatch.setattr(ModelDevice, "load", lambda _, source: sources.append(source))
+    rows = pdx.plan(network.function, network.source(), engine="cuda", skip="tensor_core").explain()
+    assert len(sources) >= len(rows.layers)
+    for source in sources:
+        assert nvrtc.cubin(source.text, capability).startswith(b"\x7fELF")
 
 
 @pytest.mark.nvrtc
@@ -74,7 +86,7 @@ def test_nvrtc_compiles_the_packing_kernels(dtype):
         Split(blocks),
     )
     for kernel in (copy, FindScales(split, strides, "f32", 256), WriteParts(split, copy)):
-        assert nvrtc.cubin(kernel.source("cuda").text).startswith(b"\x7fELF")
+        assert nvrtc.cubin(kernel.source(H100).text).startswith(b"\x7fELF")
 
 
 @pytest.mark.nvrtc
@@ -89,12 +101,14 @@ def test_offsets_past_two_to_the_31_are_64_bits_wide(gpu_model):
     assert nvrtc.cubin(large).startswith(b"\x7fELF")
 
 
-@pytest.mark.parametrize("case", gpu_samples.TENSOR_CORE_SAMPLES)
+@pytest.mark.parametrize("case", gpu_samples.TENSOR_CORE_SAMPLES + gpu_samples.ATTENTION_SAMPLES)
 @pytest.mark.parametrize(("capability", "shared_bytes"), [(86, 101_376), (90, H100.shared_bytes)])
 def test_triton_compiles_each_kernel_for_the_arguments_that_we_pass(
     program_of, monkeypatch, case, capability, shared_bytes
 ):
     triton = pytest.importorskip("triton")
+    pytest.importorskip("cuda.bindings")
+    from primdispatch.backends.gpu import cuda_driver
     from primdispatch.backends.gpu.triton_compiler import compile_triton
 
     compiled, compile_ = [], triton.compile
@@ -109,8 +123,9 @@ def test_triton_compiles_each_kernel_for_the_arguments_that_we_pass(
     entry = re.search(r"\.entry \w+\((.*?)\)", compiled[0].asm["ptx"], re.S)[1]
     declared = re.findall(r"\.param .*?\.[ubs](\d+) .*?(?:\[(\d+)\])?,?$", entry, re.M)
     monkeypatch.setattr(cuda_driver, "call", lambda *_: None)
+    monkeypatch.setattr(cuda_driver, "_encoder", lambda: lambda *_: 0)
     function = cuda_driver.Function(nullcontext(), program, cubin, metadata)
-    *_, passed = function._prepare(0, (0,) * len(program.parameters))
+    passed = function.arguments((0,) * len(program.parameters)).values
     sizes = [int(bits) // 8 * int(count or 1) for bits, count in declared]
-    assert list(map(ctypes.sizeof, passed)) == sizes
+    assert [value.nbytes for value in passed] == sizes
     assert re.search(rf"\.reqntid {program.lanes}\b", compiled[0].asm["ptx"])

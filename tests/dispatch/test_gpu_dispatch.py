@@ -1,7 +1,9 @@
 """What the GPU engines choose, refuse and explain."""
 
+import itertools
 import json
 import pickle
+import re
 import sys
 from concurrent.futures import ThreadPoolExecutor
 
@@ -15,6 +17,7 @@ from support.engines import H100, OPENCL, require
 import primdispatch as pdx
 from primdispatch.backends.gpu import device
 from primdispatch.cli.main import main
+from primdispatch.tuning import timing
 
 X, W = normal(2, 8, 6, 7), normal(12, 8, 3, 3) / 8
 
@@ -221,3 +224,41 @@ def test_quotients_are_rounded_to_nearest():
     x, y = normal(1, 50_000), normal(1, 50_000, seed=1)
     options = {"post_ops": pdx.Binary("div"), "operands": [y], "engine": OPENCL}
     np.testing.assert_array_equal(pdx.conv(x, [[[1]]], **options), x / y)
+
+
+@pytest.mark.opencl
+def test_bench_times_no_transfer(monkeypatch, capsys):
+    opened, transfers, timed = require(OPENCL), [], []
+    for name in ("upload", "download", "keep"):
+        moved = getattr(opened, name)
+        monkeypatch.setattr(opened, name, lambda *a, f=moved: transfers.append(f) or f(*a))
+
+    def once(call):
+        before = len(transfers)
+        call()
+        timed.append(len(transfers) - before)
+        return 0.1
+
+    monkeypatch.setattr(timing, "_once", once)
+    monkeypatch.setattr(timing, "_MOST_RUNS", 2)
+    assert main(["bench", "mb1ic8ih6oc8kh1", f"--engine={OPENCL}", "--impl=direct"]) == 0
+    assert transfers
+    assert set(timed) == {0}
+
+
+def test_no_two_entries_offer_the_same_code(gpu_model):
+    gpu_model()
+    sizes, objected = [(1,), (3,), (64,), (2, 2), (9, 1), (1, 20), (1, 1, 4)], set()
+    for size, batch, channels in itertools.product(sizes, (1, 3), (4, 64)):
+        data = pdx.MemoryDesc((batch, channels, *size), "f32", "axb")
+        desc = pdx.ConvDesc(data, pdx.MemoryDesc((channels, channels, *[1] * len(size))), data)
+        offered = []
+        for verdict in pdx.explain(desc, pdx.Attr(engine="cuda")).verdicts:
+            name, codes = verdict.impl.partition(":")[0], {r.code for r in verdict.reasons}
+            if "alias" in codes:
+                objected.add(name)
+            elif codes <= {"estimate"}:
+                source = pdx.explain(desc, pdx.Attr(engine="cuda", impl=name)).source
+                offered.append(re.sub(rf"\b({name}|x|y|z|image|strip|row)(_\d+)?\b", "", source))
+        assert len(set(offered)) == len(offered) > 0
+    assert objected == {"gemv", "pointwise"}

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 from support import oracle
 from support.layers import normal
+from support.places import EVERYTHING, on
 
 import primdispatch as pdx
 from primdispatch.api.tracing import Constants, Traced
@@ -114,4 +115,11 @@ def test_on_numpy(seed):
 
 @pytest.mark.parametrize("seed", range(100, 112))
 def test_on_the_fastest_entries(seed):
+    check(seed)
+
+
+@pytest.mark.parametrize("engine", on("cuda", *(["opencl"] if EVERYTHING else [])), indirect=True)
+@pytest.mark.parametrize("seed", range(200, 224))
+def test_on_a_gpu(engine, seed):
+    """Each graph compiles dozens of kernels, which takes PoCL too long for every run."""
     check(seed)

@@ -10,7 +10,7 @@ import primdispatch as pdx
 
 X = normal(3, 4)
 each_entry = pytest.mark.parametrize(
-    "entry", entries_reported(lambda **attr: pdx.attention(X, X, X, **attr))
+    "entry", entries_reported(lambda **attr: pdx.attention(X, X, X, **attr), "blocks")
 )
 
 
@@ -38,7 +38,7 @@ def arrays(queries, keys, depth=24, channels=20, heads=(2, 3), dtype="float32"):
 )
 @pytest.mark.parametrize("view", VIEWS)
 @pytest.mark.parametrize("is_causal", [False, True])
-def test_sizes_around_the_tiles_and_blocks(entry, sizes, view, is_causal):
+def test_sizes_around_the_tiles_and_blocks(engine, entry, sizes, view, is_causal):
     given, margins = arrays(*sizes, heads=(2,)), Margins()
     expected = attended(*given, is_causal=is_causal)
     out = VIEWS[view](np.full(expected.shape, np.nan, "f4"), margins)
@@ -52,7 +52,7 @@ def test_sizes_around_the_tiles_and_blocks(entry, sizes, view, is_causal):
 @each_entry
 @pytest.mark.parametrize("shape", [(19, 290), (2, 1, 1, 290), (3, 19, 290), (19, 1)], ids=str)
 @pytest.mark.parametrize("kind", ["bool", "added", "lowest"])
-def test_masks(entry, shape, kind):
+def test_masks(engine, entry, shape, kind):
     given, mask = arrays(19, 290), normal(*shape) > 0.3
     mask[..., :1, :270] = False  # so the first block has no key to see
     if kind != "bool":
@@ -63,7 +63,7 @@ def test_masks(entry, shape, kind):
 
 @each_entry
 @pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
-def test_half_types_with_a_residual(entry, dtype):
+def test_half_types_with_a_residual(engine, entry, dtype):
     given, residual = arrays(21, 21, dtype=dtype), normal(2, 3, 21, 20)
     y = pdx.attention(*given, post_ops=pdx.Binary("add"), operands=[residual], impl=entry)
     assert y.dtype == dtype
@@ -71,13 +71,13 @@ def test_half_types_with_a_residual(entry, dtype):
 
 
 @each_entry
-def test_heads_share_keys_and_images_broadcast(entry):
+def test_heads_share_keys_and_images_broadcast(engine, entry):
     q, (_, k, v) = arrays(9, 9, heads=(2, 6))[0], arrays(9, 11, heads=(1, 2))
     assert_close(pdx.attention(q, k, v, impl=entry), attended(q, k.repeat(3, 1), v.repeat(3, 1)))
 
 
 @each_entry
-def test_large_scores_and_a_nan_stay_with_their_query(entry):
+def test_large_scores_and_a_nan_stay_with_their_query(engine, entry):
     q, k, v = arrays(20, 600, heads=())
     q[3] *= 1e4
     q[5, 1] = np.nan

@@ -1,12 +1,15 @@
 """Drawn problems on the GPU engines' entries. The CPU's tests that take `engine` run there too."""
 
+import numpy as np
 import pytest
 from hypothesis import strategies as st
 from support.cases import algorithm_of, check_drawn, entries_of, on_gpus
 from support.geometry import BYTES, HALVES, problems
-from support.gpu_samples import TENSOR_CORE_SAMPLES, WideWeights
+from support.gpu_samples import ATTENTION_SAMPLES, TENSOR_CORE_SAMPLES, Attending, WideWeights
 from support.operations import Case, Product, Transposed
 from support.places import EVERYTHING, gpu_entries
+
+import primdispatch as pdx
 
 FORWARD = [Case, Transposed, Product]
 on_tensor_cores = pytest.mark.parametrize("entry", gpu_entries("tensor_core"))
@@ -56,3 +59,23 @@ def test_drawn_geometry_with_f32_weights(engine, entry, dtype, of):
 @pytest.mark.parametrize("case", TENSOR_CORE_SAMPLES)
 def test_each_form_of_the_tensor_core_kernel(engine, entry, case):
     case.check(impl=entry)
+
+
+@on_tensor_cores
+@pytest.mark.parametrize("case", ATTENTION_SAMPLES)
+def test_each_form_of_attention_on_tensor_cores(engine, entry, case):
+    case.check(impl=entry, fpmath="tf32" if case.dtype == "float32" else "strict")
+
+
+@pytest.mark.parametrize("entry", [p for p in gpu_entries("tensor_core") if p.id.endswith("cuda")])
+@pytest.mark.parametrize("is_causal", [False, True])
+def test_attention_in_the_largest_blocks(engine, entry, is_causal):
+    Attending((1030, 1030, 64, 64), is_causal=is_causal, heads=(36, 36)).check(impl=entry)
+
+
+@on_tensor_cores
+def test_many_small_weights_keep_their_digits_in_f16(engine, entry):
+    q, k, v = np.ones((1, 1), "f2"), np.full((8001, 1), -17, "f2"), np.full((8001, 1), 1e3, "f2")
+    k[0] = v[0] = 0
+    share = 8000 * np.exp(-17)
+    np.testing.assert_allclose(pdx.attention(q, k, v, impl=entry), 1e3 * share / (1 + share), 1e-3)

@@ -9,10 +9,14 @@ from support.layers import VIEWS, Margins, assert_close, normal
 import primdispatch as pdx
 
 X = normal(1, 2, 4)
-each_softmax = pytest.mark.parametrize("entry", entries_reported(lambda **a: pdx.softmax(X, **a)))
-each_layer = pytest.mark.parametrize("entry", entries_reported(lambda **a: pdx.layer_norm(X, **a)))
+each_softmax = pytest.mark.parametrize(
+    "entry", entries_reported(lambda **a: pdx.softmax(X, **a), "lines")
+)
+each_layer = pytest.mark.parametrize(
+    "entry", entries_reported(lambda **a: pdx.layer_norm(X, **a), "lines")
+)
 each_group = pytest.mark.parametrize(
-    "entry", entries_reported(lambda **a: pdx.group_norm(X, 1, **a))
+    "entry", entries_reported(lambda **a: pdx.group_norm(X, 1, **a), "blocks")
 )
 TYPES = ["float32", "float16", "bfloat16"]
 
@@ -44,7 +48,7 @@ def guarded(function, x, view, *arguments, **options):
 @each_softmax
 @pytest.mark.parametrize("shape", [(1,), (5, 2), (3, 37), (2, 21, 5, 6), (2, 50_000)], ids=str)
 @pytest.mark.parametrize("view", VIEWS)
-def test_softmax_along_each_axis(entry, shape, view):
+def test_softmax_along_each_axis(engine, entry, shape, view):
     x = normal(*shape) * 4
     for axis in range(-1, len(shape) - 1):
         assert_close(guarded(pdx.softmax, x, view, axis, impl=entry), softmax(x, axis))
@@ -52,14 +56,14 @@ def test_softmax_along_each_axis(entry, shape, view):
 
 @each_softmax
 @pytest.mark.parametrize("dtype", TYPES)
-def test_softmax_and_its_logarithm_in_each_type(entry, dtype):
+def test_softmax_and_its_logarithm_in_each_type(engine, entry, dtype):
     x = (normal(7, 45) * 3).astype(dtype)
     assert_close(pdx.softmax(x, impl=entry), softmax(x, -1))
     assert_close(pdx.softmax(x, log=True, impl=entry), np.log(softmax(x, -1)))
 
 
 @each_softmax
-def test_softmax_of_huge_masked_and_missing_values(entry):
+def test_softmax_of_huge_masked_and_missing_values(engine, entry):
     x = normal(5, 19)
     x[0] += 1e4
     x[1, 3:], x[2], x[3, 7], x[4, 2] = -np.inf, -np.inf, np.nan, -3e38
@@ -72,7 +76,7 @@ def test_softmax_of_huge_masked_and_missing_values(entry):
     ("shape", "axes"), [((1,), 1), ((5, 37), 1), ((3, 4, 5, 7), 2), ((2, 99_999), 1)]
 )
 @pytest.mark.parametrize("view", VIEWS)
-def test_layer_norm_over_the_last_axes(entry, shape, axes, view):
+def test_layer_norm_over_the_last_axes(engine, entry, shape, axes, view):
     x, line = normal(*shape), shape[-axes:]
     weight, bias = normal(*line, seed=1), normal(*line, seed=2)
     y = guarded(pdx.layer_norm, x, view, line, VIEWS[view](weight, Margins()), bias, impl=entry)
@@ -81,7 +85,7 @@ def test_layer_norm_over_the_last_axes(entry, shape, axes, view):
 
 @each_layer
 @pytest.mark.parametrize("dtype", TYPES)
-def test_layer_and_rms_norms_in_each_type_with_post_ops(entry, dtype):
+def test_layer_and_rms_norms_in_each_type_with_post_ops(engine, entry, dtype):
     x, weight, residual = (normal(6, 40) + 2).astype(dtype), normal(40), normal(6, 40, seed=1)
     fused = {"post_ops": [pdx.Binary("add"), "relu"], "operands": [residual], "impl": entry}
     assert_close(pdx.layer_norm(x, **fused), np.maximum(standardised(x, -1) + residual, 0))
@@ -91,7 +95,7 @@ def test_layer_and_rms_norms_in_each_type_with_post_ops(entry, dtype):
 
 @each_layer
 @pytest.mark.parametrize("offset", [1e3, 1e6])
-def test_a_layer_norms_variance_does_not_cancel(entry, offset):
+def test_a_layer_norms_variance_does_not_cancel(engine, entry, offset):
     x = normal(4, 777) + np.float32(offset)
     x[1], x[2, 0] = offset, 0
     assert_close(pdx.layer_norm(x, impl=entry), standardised(x, -1))
@@ -104,7 +108,7 @@ def test_a_layer_norms_variance_does_not_cancel(entry, offset):
 )
 @pytest.mark.parametrize("view", ["dense", "pitched", "stepped"])
 @pytest.mark.parametrize("layout", ["channels_first", "channels_last"])
-def test_group_norm(entry, shape, groups, view, layout):
+def test_group_norm(engine, entry, shape, groups, view, layout):
     x, weight, bias = normal(*shape) * 3 + 1, normal(shape[1]), normal(shape[1], seed=1)
     expected = np.moveaxis(in_groups(x, groups), 1, -1) * weight + bias
     if layout == "channels_first":
@@ -118,7 +122,7 @@ def test_group_norm(entry, shape, groups, view, layout):
 
 @each_group
 @pytest.mark.parametrize("dtype", TYPES)
-def test_group_norm_in_each_type_with_an_activation(entry, dtype):
+def test_group_norm_in_each_type_with_an_activation(engine, entry, dtype):
     x = normal(2, 12, 9, 9).astype(dtype)
     y = pdx.group_norm(x, 4, post_ops="silu", impl=entry)
     assert_close(y, oracle.post_op("silu", in_groups(x, 4)))
@@ -126,7 +130,7 @@ def test_group_norm_in_each_type_with_an_activation(entry, dtype):
 
 @each_group
 @pytest.mark.parametrize("groups", [1, 8])
-def test_a_group_norms_variance_does_not_cancel(entry, groups):
+def test_a_group_norms_variance_does_not_cancel(engine, entry, groups):
     x = normal(3, 8, 150, 150) + np.float32(1e6)
     x[1, :, 0, 0], x[2, :, :50] = 0, 0
     y, expected = pdx.group_norm(x, groups, impl=entry), in_groups(x, groups)
@@ -134,7 +138,7 @@ def test_a_group_norms_variance_does_not_cancel(entry, groups):
         assert_close(y[image], expected[image])
 
 
-def test_empty_batches():
+def test_empty_batches(engine):
     assert pdx.softmax(np.ones((0, 3), "f4")).shape == (0, 3)
     assert pdx.layer_norm(np.ones((2, 0, 3), "f4")).shape == (2, 0, 3)
     assert pdx.group_norm(np.ones((0, 4, 3), "f4"), 2).shape == (0, 4, 3)

@@ -13,7 +13,7 @@ from support.layers import VIEWS, Margins, assert_close, assert_same, normal, sa
 
 import primdispatch as pdx
 
-ENTRIES = entries_reported(lambda **attr: pdx.max_pool(normal(1, 1, 4), 2, **attr))
+ENTRIES = entries_reported(lambda **attr: pdx.max_pool(normal(1, 1, 4), 2, **attr), "sliding")
 each_entry = pytest.mark.parametrize("entry", ENTRIES)
 
 
@@ -64,7 +64,8 @@ def axes(draw):
     st.sampled_from(["channels_first", "channels_last"]),
     st.sampled_from(sorted(VIEWS)),
 )
-def test_drawn_windows(entry, kind, geometry, channels, ceil_mode, counts, layout, view):
+@pytest.mark.many_kernels
+def test_drawn_windows(engine, entry, kind, geometry, channels, ceil_mode, counts, layout, view):
     size, kernel, stride, dilation, padding = zip(*geometry, strict=True)
     x = normal(2, channels, *size) - 1
     windows = [list(sliding_windows(*axis, ceil_mode)) for axis in geometry]
@@ -86,7 +87,7 @@ def test_drawn_windows(entry, kind, geometry, channels, ceil_mode, counts, layou
 @pytest.mark.parametrize("kind", ["max", "avg"])
 @pytest.mark.parametrize("outputs", [(1, 1), (3, 4), (7, 10), (9, 25)])
 @pytest.mark.parametrize("max_scratch", [None, 40_000])
-def test_adaptive_windows(entry, kind, outputs, max_scratch):
+def test_adaptive_windows(engine, entry, kind, outputs, max_scratch):
     x = normal(2, 5, 7, 10)
     windows = [
         [range(o * size // count, math.ceil((o + 1) * size / count)) for o in range(count)]
@@ -108,7 +109,7 @@ def test_bands_keep_the_padding_of_the_whole(entry, kind):
 
 @each_entry
 @pytest.mark.parametrize("dtype", ["float16", "bfloat16", "uint8", "int8", "int16"])
-def test_a_maximum_keeps_its_type_and_an_average_is_a_float(entry, dtype):
+def test_a_maximum_keeps_its_type_and_an_average_is_a_float(engine, entry, dtype):
     x = sample(1, 19, 6, 6, dtype=dtype)
     windows = [list(sliding_windows(6, 3, 2, 1, (1, 1), False))] * 2
     options = {"stride": 2, "padding": 1, "impl": entry}
@@ -124,7 +125,7 @@ def test_a_maximum_keeps_all_of_64_bits():
 @each_entry
 @pytest.mark.parametrize("kind", ["max", "avg"])
 @pytest.mark.parametrize("special", [np.nan, np.inf, 9.97e36])
-def test_a_special_value_reaches_its_own_windows_alone(entry, kind, special):
+def test_a_special_value_reaches_its_own_windows_alone(engine, entry, kind, special):
     x = normal(1, 11, 9, 9)
     x[0, 3, 4, 4] = x[0, 10, 0, 8] = special
     windows = [list(sliding_windows(9, 3, 1, 1, (0, 0), False))] * 2
@@ -133,13 +134,13 @@ def test_a_special_value_reaches_its_own_windows_alone(entry, kind, special):
 
 
 @each_entry
-def test_a_large_average_does_not_drift(entry):
+def test_a_large_average_does_not_drift(engine, entry):
     x = np.full((1, 3, 1000, 1000), 1000.1, "f4")
     np.testing.assert_allclose(pdx.avg_pool(x, output_size=1, impl=entry), x[..., :1, :1], 2e-5)
 
 
 @each_entry
-def test_post_ops_follow(entry):
+def test_post_ops_follow(engine, entry):
     x, residual, scale = normal(2, 12, 8, 8), normal(2, 12, 4, 4), normal(12, 1, 1)
     post_ops = [pdx.Binary("mul"), pdx.Binary("add"), "gelu"]
     y = pdx.max_pool(x, 2, post_ops=post_ops, operands=[scale, residual], impl=entry)

@@ -10,7 +10,7 @@ from support.layers import VIEWS, Margins, assert_close, assert_same, normal, sa
 import primdispatch as pdx
 
 each_entry = pytest.mark.parametrize(
-    "entry", entries_reported(lambda **attr: pdx.resize(normal(1, 1, 4), 2, **attr))
+    "entry", entries_reported(lambda **attr: pdx.resize(normal(1, 1, 4), 2, **attr), "tables")
 )
 
 
@@ -35,7 +35,8 @@ def interpolated(x, size, align_corners):
     st.booleans(),
     st.sampled_from(sorted(VIEWS)),
 )
-def test_linear(entry, axes, channels, align_corners, view):
+@pytest.mark.many_kernels
+def test_linear(engine, entry, axes, channels, align_corners, view):
     cells, size = zip(*axes, strict=True)
     x, margins = normal(2, channels, *cells), Margins()
     expected = np.moveaxis(interpolated(x, size, align_corners), 1, -1)
@@ -59,13 +60,13 @@ def test_linear_in_bands(entry, size):
 
 @each_entry
 @pytest.mark.parametrize("dtype", ["float32", "float16", "bfloat16", "uint8"])
-def test_nearest_repeats_cells_in_their_own_type(entry, dtype):
+def test_nearest_repeats_cells_in_their_own_type(engine, entry, dtype):
     x = sample(1, 11, 4, 5, dtype=dtype)
     assert_same(pdx.resize(x, scale_factor=(2, 3), impl=entry), x.repeat(2, 2).repeat(3, 3))
 
 
 @each_entry
-def test_an_infinity_stays_one_and_reaches_only_its_neighbours(entry):
+def test_an_infinity_stays_one_and_reaches_only_its_neighbours(engine, entry):
     x = np.ones((1, 2, 5), "f4")
     x[0, 0, 0] = x[0, 1, 2] = np.inf
     y = pdx.resize(x, 9, mode="linear", align_corners=True, impl=entry)

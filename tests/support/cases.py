@@ -35,15 +35,15 @@ _DESCRIPTORS = {
 }
 
 
-def entries_reported(call):
-    """Parameters for the entries of the list that `call(**attr)` goes down."""
+def entries_reported(call, *on_gpus):
+    """Parameters for the entries of the list that `call(**attr)` goes down, and for those GPU's."""
     with pytest.raises(pdx.Unimplemented) as refused:
         call(impl="reference", skip="reference")
     return [
         pytest.param(verdict.impl, marks=pytest.mark.skipif(bool(obstacle), reason=obstacle))
         for verdict in refused.value.report.verdicts
         for obstacle in ["".join(r.message for r in verdict.reasons if r.code in _OF_THE_MACHINE)]
-    ]
+    ] + gpu_entries(*on_gpus)
 
 
 @functools.cache

@@ -8,6 +8,7 @@ import pytest
 
 import primdispatch as pdx
 from primdispatch.api.binder import recent_calls
+from primdispatch.api.network_plan import NetworkPlan
 from primdispatch.backends.gpu import device
 from primdispatch.backends.gpu.engine import GpuEngine, _pack_on_host
 from primdispatch.core.types import converted
@@ -27,7 +28,9 @@ H100 = Gpu(
     has_triton=True,
 )
 _FUNCTIONS = ("conv", "conv_transpose", "matmul", "conv_backward_data")
-_PLANNERS = ("plan_conv", "plan_conv_transpose", "plan_matmul")
+_FUNCTIONS += ("max_pool", "avg_pool", "resize", "softmax", "attention")
+_FUNCTIONS += ("layer_norm", "rms_norm", "group_norm")
+_PLANNERS = ("plan", "plan_conv", "plan_conv_transpose", "plan_matmul")
 
 
 def require(engine):
@@ -39,8 +42,15 @@ def require(engine):
         (pytest.skip if engine == "cuda" else unavailable)(str(error))
 
 
+class ModelGraph(list):
+    def rebind(self, index, buffers):
+        self[index] = (self[index][0], buffers)
+
+
 class ModelDevice:
-    name, stream = "cuda:0", 0
+    """It is its own queue. Its memory is the host's, with the real addresses."""
+
+    name, stream, key, compiles_in_parallel = "cuda:0", 0, 0, False
 
     def __init__(self, gpu):
         self.gpu, self.device = gpu, self
@@ -52,10 +62,12 @@ class ModelDevice:
         return program
 
     def allocate(self, nbytes):
-        return device.Buffer(np.full(nbytes, 0xFF, np.uint8))
+        memory = np.full(nbytes, 0xFF, np.uint8)
+        return device.Buffer(memory, memory.ctypes.data)
 
     def keep(self, array):
-        return device.Buffer(_bytes(array).copy())
+        self.upload(buffer := self.allocate(array.nbytes), array)
+        return buffer
 
     def upload(self, buffer, array):
         _memory(buffer)[: array.nbytes] = _bytes(array)
@@ -63,20 +75,27 @@ class ModelDevice:
     def download(self, buffer, array):
         _bytes(array)[...] = _memory(buffer)[: array.nbytes]
 
-    def clear(self, buffer, nbytes):
-        _memory(buffer)[:nbytes] = 0
-
     def finish(self):
         pass
 
-    def launch(self, source, buffers):
-        triton_model.run(source, [_memory(buffer) for buffer in buffers])
+    def is_captured(self):
+        return False
+
+    def launch(self, orders):
+        for source, buffers in orders:
+            for parameter, buffer in zip(source.parameters, buffers, strict=True):
+                assert buffer.address % parameter.alignment == 0
+            memory = [
+                (buffer.owner, buffer.address - buffer.owner.ctypes.data) for buffer in buffers
+            ]
+            triton_model.run(source, memory)
+
+    graph, replay = ModelGraph, launch
 
 
 def _copy_on_host(target, source):
     """The model runs no C."""
-    place = np.ndarray(target.shape, target.dtype, _memory(target.buffer), 0, target.strides)
-    place[...] = converted(source.to_host(), target.dtype)
+    target.assign(converted(source.to_host(), target.dtype))
 
 
 def _bytes(array):
@@ -84,7 +103,7 @@ def _bytes(array):
 
 
 def _memory(buffer):
-    return buffer.owner[buffer.address :]
+    return buffer.owner[buffer.address - buffer.owner.ctypes.data :]
 
 
 def forget_choices():
@@ -93,7 +112,8 @@ def forget_choices():
 
 
 def install_model(monkeypatch, gpu):
-    monkeypatch.setattr(device, "_opened", lambda *_: (ModelDevice(gpu), os.getpid()))
+    opened = ModelDevice(gpu), os.getpid()
+    monkeypatch.setattr(device, "_opened", lambda *_: opened)
     monkeypatch.setattr(GpuEngine, "copy", lambda _, *views: [(_copy_on_host, *views)])
     monkeypatch.setattr(GpuEngine, "pack", lambda _, *what: [(_pack_on_host, *what)])
     forget_choices()
@@ -107,13 +127,17 @@ def make_default(monkeypatch, where):
     wrap = _with_cupy if where == "cuda" else lambda function: function
     for name in _FUNCTIONS + _PLANNERS:
         monkeypatch.setattr(pdx, name, functools.partial(wrap(getattr(pdx, name)), engine=engine))
-    monkeypatch.setattr(pdx.Plan, "__call__", wrap(pdx.Plan.__call__))
+    for kind in (pdx.Plan, NetworkPlan):
+        monkeypatch.setattr(kind, "__call__", wrap(kind.__call__))
     monkeypatch.setattr(cases, "ON_CPU", False)
 
 
 def _with_cupy(function):
     """Whole buffers are moved, so strides, overlaps and margins are as they were on the host."""
     import cupy
+
+    def to_host(value):
+        return value.get(order="A") if isinstance(value, cupy.ndarray) else value
 
     def wrapped(*arguments, **keywords):
         moved = {}
@@ -138,6 +162,8 @@ def _with_cupy(function):
         for stored, copy in moved.values():
             if stored.flags.writeable:
                 stored[...] = copy.get()
-        return result.get(order="A") if isinstance(result, cupy.ndarray) else result
+        return (
+            type(result)(map(to_host, result)) if type(result) in (tuple, list) else to_host(result)
+        )
 
     return wrapped

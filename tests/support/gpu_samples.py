@@ -2,6 +2,11 @@
 
 from typing import NamedTuple
 
+import numpy as np
+
+import primdispatch as pdx
+from support.gpu_networks import NETWORKS
+from support.layers import FPMATH_TOLERANCE, assert_close, normal
 from support.operations import Case, Product, Transposed
 
 
@@ -13,6 +18,40 @@ class WideWeights(NamedTuple):
     def check(self, **attr):
         x, _, b = self.case.data()
         return self.case.check((x, self.case.but(dtype="float32").data()[1], b), **attr)
+
+
+class Attending(NamedTuple):
+    """Attention, beside the CPU's in float64."""
+
+    sizes: tuple  # queries, keys, depth, channels
+    dtype: str = "float16"
+    mask: tuple | None = None  # its shape and type
+    is_causal: bool = False
+    heads: tuple = (2, 1)  # of the queries, and of the keys
+    first: int = 0  # the channel of a wider array at which each array starts
+
+    def check(self, **attr):
+        (queries, keys, depth, channels), (heads, shared) = self.sizes, self.heads
+        shapes = (heads, queries, depth), (shared, keys, depth), (shared, keys, channels)
+        arrays = [
+            normal(2, *outer, self.first + last, seed=seed, dtype=self.dtype)
+            for seed, (*outer, last) in enumerate(shapes)
+        ]
+        if self.mask:
+            values = normal(*self.mask[0], seed=3)
+            values[..., 1:2, :] = -np.inf  # that query sees no key
+            arrays.append(values > 0 if self.mask[1] == "bool" else values.astype(self.mask[1]))
+        residual = normal(2, heads, queries, channels, seed=4, dtype=self.dtype)
+
+        def function(q, k, v, *mask, **attr):
+            q, k, v = (each[..., self.first :] for each in (q, k, v))
+            fused = {"post_ops": pdx.Binary("add"), "operands": [mask[-1]]}
+            return pdx.attention(q, k, v, *mask[:-1], is_causal=self.is_causal, **fused, **attr)
+
+        wide = (a if a.dtype == bool else a.astype(float) for a in (*arrays, residual))
+        expected = function(*wide, engine="cpu")
+        got = pdx.plan(function, *arrays, residual, **attr)(*arrays, residual)
+        assert_close(got, expected, FPMATH_TOLERANCE[attr.get("fpmath", "strict")])
 
 
 _PADDED = {"padding": ((1, 1), (2, 0))}
@@ -70,8 +109,16 @@ TENSOR_CORE_SAMPLES = [
     WideWeights(Case(64, 136, (48, 49), (2, 3), batch=8, dtype="bfloat16")),
     WideWeights(Product(20, 64, 24, (3,), (3,), dtype="float16")),
 ]
+ATTENTION_SAMPLES = [
+    Attending((197, 197, 64, 64)),
+    Attending((70, 150, 24, 20), "bfloat16", ((70, 150), "bool"), is_causal=True, first=3),
+    Attending((5, 300, 256, 256), mask=((2, 1, 1, 300), "float16"), heads=(4, 2)),
+    Attending((130, 90, 128, 100), "float32", ((2, 130, 90), "float32")),
+]
 
 if __name__ == "__main__":
     for algorithm, case in SAMPLES:
         case.check(engine="opencl", impl=algorithm)
-    print(f"checked {len(SAMPLES)}")
+    for network in NETWORKS:
+        network.check(engine="opencl")
+    print("checked")

@@ -123,10 +123,14 @@ def _language(program_id):
         arange=lambda *ends: _tensor(np.arange(*ends), np.int32),
         zeros=lambda *arguments: _tensor(np.zeros(*arguments)),
         abs=np.abs,
+        exp=np.exp,
+        exp2=np.exp2,
+        max=np.fmax.reduce,
+        sum=np.sum,
         where=lambda *arguments: _tensor(np.where(*arguments)),
-        minimum=lambda a, b, nan=None: np.minimum(a, b),
-        maximum=lambda a, b, nan=None: np.maximum(a, b),
-        PropagateNan=SimpleNamespace(ALL=None),
+        minimum=lambda a, b, nan=False: (np.minimum if nan else np.fmin)(a, b),
+        maximum=lambda a, b, nan=False: (np.maximum if nan else np.fmax)(a, b),
+        PropagateNan=SimpleNamespace(ALL=True),
         broadcast_to=lambda p, shape: _Pointers(p.values, np.broadcast_to(p.at, shape)),
         load=_Pointers.load,
         store=_Pointers.store,
@@ -136,11 +140,13 @@ def _language(program_id):
 
 
 def run(program, buffers):
-    """`buffers` are arrays of bytes, one for each parameter."""
+    """`buffers` has, for each parameter, an array of bytes and the place in it that it names."""
     arguments = []
-    for parameter, buffer in zip(program.parameters, buffers, strict=True):
-        values, spec = buffer.view(NUMPY_DTYPES[parameter.dtype]), parameter.tensor_map
-        arguments.append(_Map(values, spec) if spec else _Pointers(values))
+    for parameter, (memory, start) in zip(program.parameters, buffers, strict=True):
+        dtype, spec = NUMPY_DTYPES[parameter.dtype], parameter.tensor_map
+        values = memory[: len(memory) - len(memory) % dtype.itemsize].view(dtype)
+        first = start // dtype.itemsize
+        arguments.append(_Map(values[first:], spec) if spec else _Pointers(values, first))
     library = SimpleNamespace(exp=np.exp, expm1=np.expm1, tanh=np.tanh, erfc=scipy.special.erfc)
     library.sqrt, library.log, library.erf = np.sqrt, np.log, scipy.special.erf
     library.rint = np.rint

@@ -7,11 +7,13 @@ from typing import Any
 
 import numpy as np
 
-from primdispatch.backends.gpu.c_writer import ALIGNMENT, TYPES
+from primdispatch.backends.gpu.c_writer import TYPES
 from primdispatch.backends.gpu.device import Buffer, Queue
+from primdispatch.backends.gpu.source import ALIGNMENT
+from primdispatch.backends.gpu.strided import stored_type
 from primdispatch.core import strides as geometry
 from primdispatch.core.view import Dtype, Form
-from primdispatch.desc.dtypes import Array, type_name
+from primdispatch.desc.dtypes import Array
 
 
 class DeviceArray:
@@ -55,6 +57,18 @@ class DeviceArray:
         self.queue.download(self.buffer.at(low), stored)
         return np.ndarray(self.shape, self.dtype, stored, -low, self.strides)
 
+    def assign(self, values: Array) -> None:
+        """Take host values, converted as by NumPy. What lies between the elements stays."""
+        if not self.size:
+            return
+        low, high = self._bounds()
+        stored = np.empty(high - low, np.uint8)
+        if stored.size > self.size * self.dtype.itemsize:
+            self.queue.download(self.buffer.at(low), stored)
+        elements: Array = np.ndarray(self.shape, self.dtype, stored, -low, self.strides)
+        np.copyto(elements, values, casting="unsafe")
+        self.queue.upload(self.buffer.at(low), stored)
+
     def _bounds(self) -> tuple[int, int]:
         return geometry.bounds(self.shape, self.strides, self.dtype.itemsize)
 
@@ -82,11 +96,6 @@ def compact(array: Array) -> tuple[Array, Form]:
     steps = geometry.dense(once.shape, array.itemsize, order)
     strides = tuple(step if given else 0 for step, given in zip(steps, array.strides, strict=True))
     return np.ravel(once.transpose(order)), Form(array.shape, array.dtype, strides)
-
-
-def stored_type(dtype: Dtype) -> str:
-    """The name under which kernels know this type."""
-    return "u8" if dtype.kind == "b" else str(type_name(dtype))
 
 
 def is_readable(dtype: Dtype) -> bool:

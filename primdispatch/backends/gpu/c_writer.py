@@ -7,10 +7,10 @@ import attrs
 
 from primdispatch.backends.gpu.dialects import C_DIALECTS, CUDA_WAIT, SIGNATURES
 from primdispatch.backends.gpu.indices import Flag, Index
-from primdispatch.backends.gpu.source import KernelSource, Parameter
+from primdispatch.backends.gpu.source import ALIGNMENT, KernelSource, Parameter
+from primdispatch.backends.gpu.strided import Strided
 from primdispatch.backends.gpu.writer import Writer
-
-ALIGNMENT = 16  # bytes: of every buffer that a kernel gets, and of the widest access
+from primdispatch.host.gpu import Gpu
 
 
 @attrs.frozen
@@ -60,31 +60,45 @@ class CWriter(Writer):
     """One kernel. `group` and `lane` number its work groups, and the work items in each."""
 
     def __init__(
-        self, engine: str, name: str, groups: int, lanes: int, starts_early: bool = False
+        self, gpu: Gpu, name: str, groups: int, lanes: int, in_place: bool = False
     ) -> None:
-        self.c = C_DIALECTS[engine]
+        """Unless it works `in_place`, no buffer may overlap one that is written."""
+        self.c = C_DIALECTS[gpu.engine]
         super().__init__(self.c)
         self._name, self._groups, self._lanes = name, groups, lanes
         self._parameters: dict[Parameter, str] = {}
         self._globals: list[str] = []
         self._prologue: list[str] = []
-        self._starts_early = starts_early
-        if starts_early:
+        self._shared_floats, self._starts_early = 0, gpu.overlaps_launches
+        # The compiler may move a load through a restricted pointer to before the wait.
+        self._restricts = not (in_place or self._starts_early)
+        if self._starts_early:
             self.line(CUDA_WAIT)
         self.group = self.counter("group", self.c.group, groups)
         self.lane = self.counter("lane", self.c.lane, lanes)
 
     def buffer(self, name: str, dtype: str, *, written: bool = False) -> Buffer:
-        """Adds a parameter. No buffer may overlap one that is written."""
+        """Adds a parameter."""
         stored = TYPES[dtype].name
         pointer = self.c.pointer.format(stored if written else f"const {stored}")
-        # The compiler may move a load through a restricted pointer to before the wait.
-        pointer += "" if self._starts_early else f" {self.c.restrict}"
+        pointer += f" {self.c.restrict}" if self._restricts else ""
         self._parameters[Parameter(name, dtype)] = f"{pointer} {name}"
         if self.c.takes_offsets:
             self._parameters[Parameter(name, dtype)] += f", {self.c.long} {name}_offset"
             self._prologue.append(f"    {name} += {name}_offset / {TYPES[dtype].size};")
         return Buffer(self.name(name), TYPES[dtype])
+
+    def array(self, name: str, array: Strided, *, written: bool = False) -> Buffer:
+        buffer = self.buffer(name, array.dtype, written=written)
+        return attrs.evolve(buffer, alignment=array.alignment)
+
+    def shared_floats(self, count: int) -> str:
+        """The name of the work group's one array in local memory, which has at least so many."""
+        self._shared_floats = max(self._shared_floats, count)
+        return "shared_floats"
+
+    def real(self, hint: str, value: str) -> str:
+        return self.declare("const float", hint, value)
 
     def table(self, hint: str, values: Sequence[int]) -> Callable[[Index], Index]:
         """A function that looks `values` up in constant memory."""
@@ -107,6 +121,13 @@ class CWriter(Writer):
             unpacked = [form.format(word) for word in words for form in stored.unpack][:count]
             values += [self.declare(f"const {stored.value}", buffer.name, v) for v in unpacked]
         return values
+
+    def read(
+        self, buffer: Buffer, array: Strided, cells: Sequence[Index], flags: Sequence[Flag]
+    ) -> list[str]:
+        """A run along the last axis, from those indices on, as floats."""
+        values = self.load(buffer, self.let("at", array.offset(cells)), flags, array.strides[-1])
+        return [f"(float){value}" for value in values] if buffer.stored.limits else values
 
     def load_words(
         self, buffer: Buffer, at: Index, count: int, flag: Flag, otherwise: str = "0u"
@@ -143,6 +164,10 @@ class CWriter(Writer):
     def finish(self) -> KernelSource:
         parameters = ",\n    ".join(self._parameters.values())
         head = f"{self.c.kernel.format(self._lanes)}\n{self._name}(\n    {parameters}\n) {{"
+        if self._shared_floats:  # OpenCL allows it only at the top
+            self._prologue.append(
+                f"    {self.c.shared} float shared_floats[{self._shared_floats}];"
+            )
         own = "\n\n".join([*self._globals, "\n".join([head, *self._prologue, *self.lines, "}\n"])])
         helpers = [
             f"{self.c.helper} {SIGNATURES[name]} {{\n{textwrap.indent(body, '    ')}\n}}"

@@ -1,24 +1,26 @@
 """The CUDA runtime: CuPy gives memory, streams and NVRTC, and the driver launches."""
 
-import ctypes
 import importlib.util
 import sys
+import threading
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import cupy
+from cuda.bindings import driver
 
 from primdispatch.backends.gpu.cuda_driver import (
     Context,
     Function,
-    Handle,
+    beside_any_capture,
     call,
-    is_capturing,
     order_streams,
 )
+from primdispatch.backends.gpu.cuda_graph import CudaGraph
 from primdispatch.backends.gpu.device import (
     Buffer,
+    Order,
     Queue,
     Unavailable,
     no_such_device,
@@ -41,10 +43,15 @@ def _name(number: int) -> str:
 
 
 class CudaDevice:
+    compiles_in_parallel = True
+
     def __init__(self, number: int) -> None:
         self.number, self.context = number, Context(number)
         self.name = f"cuda:{number}"
         self.captured: set[Function] = set()  # a graph may launch these at any later time
+        with self.context, beside_any_capture():
+            unordered = int(driver.CUstream_flags.CU_STREAM_NON_BLOCKING)
+            self._uploads = call(driver.cuStreamCreate, unordered)
         facts = cupy.cuda.runtime.getDeviceProperties(number)
         self.gpu = Gpu(
             engine="cuda",
@@ -68,10 +75,10 @@ class CudaDevice:
 
     def keep(self, array: Array) -> Buffer:
         # Not from a pool, which would hand it out again while another stream still reads it.
-        memory = self.from_cupy(cupy.cuda.Memory, array.nbytes)
-        with self.context:
-            call("cuMemcpyHtoD_v2", Handle(memory.ptr), *_host(array))
-            call("cuStreamSynchronize", None)
+        with self.context, beside_any_capture():
+            memory = self.from_cupy(cupy.cuda.Memory, array.nbytes)
+            call(driver.cuMemcpyHtoDAsync, memory.ptr, address(array), array.nbytes, self._uploads)
+            call(driver.cuStreamSynchronize, self._uploads)
         return Buffer(memory, memory.ptr)
 
     def queue(self, like: Any = None) -> "_Queue":
@@ -106,21 +113,25 @@ class CudaDevice:
             KERNELS.put(key, cubin)
         return cubin
 
-    def _unload(self, module: Handle) -> None:
+    def _unload(self, module: Any) -> None:
         with self.context:
-            call("cuCtxSynchronize")
-            call("cuModuleUnload", module)
-
-
-def _host(array: Array) -> tuple[Handle, ctypes.c_size_t]:
-    return Handle(address(array)), ctypes.c_size_t(array.nbytes)
+            call(driver.cuCtxSynchronize)
+            call(driver.cuModuleUnload, module)
 
 
 class _Queue:
     """CuPy's current stream, and its pool, which frees memory in that stream's order."""
 
+    reserves_captured = False
+
     def __init__(self, device: CudaDevice, stream: int) -> None:
         self.device, self.stream = device, stream
+
+    @property
+    def key(self) -> Hashable:
+        if self.stream == driver.CU_STREAM_PER_THREAD:
+            return threading.current_thread()
+        return self.stream
 
     def allocate(self, nbytes: int) -> Buffer:
         memory = self.device.from_cupy(cupy.cuda.alloc, nbytes)
@@ -131,44 +142,55 @@ class _Queue:
         is_small = array.nbytes <= _SMALL_BYTES
         # The driver reads pageable memory before it returns, but the caller's may be pinned.
         array = array.copy() if is_small else array
-        self._call("cuMemcpyHtoDAsync_v2", Handle(buffer.address), *_host(array))
+        self._call(driver.cuMemcpyHtoDAsync, buffer.address, address(array), array.nbytes)
         if not is_small:
             self.finish()
 
     def download(self, buffer: Buffer, array: Array) -> None:
         self._refuse_capture()
-        target, nbytes = _host(array)
-        self._call("cuMemcpyDtoHAsync_v2", target, Handle(buffer.address), nbytes)
+        self._call(driver.cuMemcpyDtoHAsync, address(array), buffer.address, array.nbytes)
         self.finish()
 
-    def clear(self, buffer: Buffer, nbytes: int) -> None:
-        self._call("cuMemsetD8Async", Handle(buffer.address), 0, ctypes.c_size_t(nbytes))
+    def launch(self, orders: Sequence[Order]) -> None:
+        if self.is_captured():
+            self.device.captured.update([kernel for kernel, _ in orders])
+        with self.device.context:
+            for kernel, buffers in orders:
+                kernel.launch(self.stream, tuple([buffer.address for buffer in buffers]))
 
-    def launch(self, kernel: Function, buffers: Sequence[Buffer]) -> None:
-        if self.stream and kernel not in self.device.captured and is_capturing(self.stream):
-            self.device.captured.add(kernel)
-        kernel.launch(self.stream, tuple([buffer.address for buffer in buffers]))
+    def graph(self, orders: Sequence[Order]) -> CudaGraph:
+        return CudaGraph(self.device.context, orders)
+
+    def replay(self, graph: CudaGraph) -> None:
+        self._call(driver.cuGraphLaunch, graph.executable)
+
+    def is_captured(self) -> bool:
+        if not self.stream:  # the default stream cannot be
+            return False
+        return bool(self._call(driver.cuStreamIsCapturing))
 
     def wait_for(self, other: Queue) -> None:
         with self.device.context:
             order_streams(other.stream, self.stream)
 
     def finish(self) -> None:
-        self._call("cuStreamSynchronize")
+        self._call(driver.cuStreamSynchronize)
 
-    def _call(self, name: str, *arguments: Any) -> None:
+    def _call(self, function: Callable[..., Any], *arguments: Any) -> Any:
         with self.device.context:
-            call(name, *arguments, Handle(self.stream))
+            return call(function, *arguments, self.stream)
 
     def _refuse_capture(self) -> None:
-        if self.stream and is_capturing(self.stream):
+        if self.is_captured():
             raise InvalidArguments(
                 "this call copies between host and device, which a CUDA graph cannot capture; "
-                "capture a plan's call on device arrays, with its planned scales"
+                "capture a call on device arrays, with its planned scales and no step on the host"
             )
 
 
 class _TorchQueue(_Queue):
+    reserves_captured = True
+
     def allocate(self, nbytes: int) -> Buffer:
         torch = sys.modules["torch"]
         try:
@@ -181,8 +203,12 @@ class _TorchQueue(_Queue):
 class _ForeignQueue(_Queue):
     """For a library whose stream we cannot know. It may reuse its memory once a call returns."""
 
-    def launch(self, kernel: Function, buffers: Sequence[Buffer]) -> None:
-        super().launch(kernel, buffers)
+    def launch(self, orders: Sequence[Order]) -> None:
+        super().launch(orders)
+        self.finish()
+
+    def replay(self, graph: CudaGraph) -> None:
+        super().replay(graph)
         self.finish()
 
 

@@ -1,135 +1,164 @@
-"""The calls of CUDA's driver that load and launch a cubin. CuPy binds no tensor maps."""
+"""Loading and launching a cubin, through NVIDIA's bindings of the driver."""
 
+import contextlib
 import ctypes
 import functools
-import sys
-from collections.abc import Hashable, Sequence
-from typing import Any
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple, TypeVar
+
+import numpy as np
+from cuda.bindings import driver
 
 from primdispatch.backends.gpu.source import KernelSource, Parameter
+from primdispatch.backends.numpy.buffers import address
 from primdispatch.core.types import itemsize
+from primdispatch.desc.dtypes import Array
 
-_OUT_OF_MEMORY = 2
-_EVENT_WITHOUT_TIMING = 2
-_MAX_DYNAMIC_SHARED_BYTES = 8
-_PROGRAMMATIC_STREAM_SERIALIZATION = 6
-_MAP_TYPES = {"f16": 6, "f32": 7, "bf16": 9, "tf32": 11}
-_MAP_BYTES, _MAP_ALIGNMENT, _L2_PROMOTION_128 = 128, 64, 2
+Addresses = tuple[int, ...]  # one for each of a kernel's parameters
+Value = TypeVar("Value")
+
+_MAP_TYPES = {"f16": "FLOAT16", "f32": "FLOAT32", "bf16": "BFLOAT16", "tf32": "TFLOAT32"}
+_MAP_BYTES = 128  # and its alignment
+_MAP_VERSION = 12000  # of the call that encodes one
 _RECENT_CALLS = 32  # allocators hand out the same few addresses, and tensor maps are slow to make
 
-Handle = ctypes.c_void_p
+
+def call(function: Callable[..., Any], *arguments: Any) -> Any:
+    """The first result of one of the driver's functions, if it has any."""
+    results = function(*arguments)
+    if results[0]:
+        raise _error(function.__name__, driver.CUresult(results[0]))
+    return results[1] if len(results) > 1 else None
 
 
-class _Attribute(ctypes.Structure):
-    _fields_ = (("id", ctypes.c_int64), ("value", ctypes.c_int * 16))
-
-
-class _Launch(ctypes.Structure):
-    _fields_ = (
-        ("grid", ctypes.c_uint * 3),
-        ("block", ctypes.c_uint * 3),
-        ("shared_bytes", ctypes.c_uint),
-        ("stream", Handle),
-        ("attributes", ctypes.POINTER(_Attribute)),
-        ("attribute_count", ctypes.c_uint),
-    )
-
-
-_EARLY_START = ctypes.pointer(_Attribute(_PROGRAMMATIC_STREAM_SERIALIZATION, (1,)))
-
-
-@functools.cache
-def _library() -> ctypes.CDLL:
-    return ctypes.CDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1")
-
-
-def call(name: str, *arguments: Any) -> None:
-    if status := getattr(_library(), name)(*arguments):
-        text = ctypes.c_char_p()
-        _library().cuGetErrorString(status, ctypes.byref(text))
-        error = MemoryError if status == _OUT_OF_MEMORY else RuntimeError
-        raise error(f"CUDA's {name} failed: {(text.value or b'').decode()} (error {status})")
-
-
-def _created(name: str, *arguments: Any) -> Handle:
-    handle = Handle()
-    call(name, ctypes.byref(handle), *arguments)
-    return handle
+def _error(name: str, status: Any) -> Exception:
+    kind = MemoryError if status == driver.CUresult.CUDA_ERROR_OUT_OF_MEMORY else RuntimeError
+    return kind(f"CUDA's {name} failed with {status.name}")
 
 
 class Context:
     """A device's primary context, which CuPy and PyTorch use too. It is current inside `with`."""
 
     def __init__(self, number: int) -> None:
-        call("cuInit", 0)
-        self._handle = _created("cuDevicePrimaryCtxRetain", number)
+        call(driver.cuInit, 0)
+        self._handle = call(driver.cuDevicePrimaryCtxRetain, call(driver.cuDeviceGet, number))
 
     def __enter__(self) -> None:
-        call("cuCtxPushCurrent_v2", self._handle)
+        call(driver.cuCtxPushCurrent, self._handle)
 
     def __exit__(self, *_: object) -> None:
-        call("cuCtxPopCurrent_v2", ctypes.byref(Handle()))
+        call(driver.cuCtxPopCurrent)
 
 
-def is_capturing(stream: int) -> bool:
-    status = ctypes.c_int()
-    call("cuStreamIsCapturing", Handle(stream), ctypes.byref(status))
-    return bool(status.value)
+@contextlib.contextmanager
+def beside_any_capture() -> Iterator[None]:
+    """Lets this thread allocate and wait, which would otherwise spoil a capture in progress."""
+    exchange = driver.cuThreadExchangeStreamCaptureMode
+    mode = call(exchange, driver.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED)
+    try:
+        yield
+    finally:
+        call(exchange, mode)
 
 
 def order_streams(first: int, second: int) -> None:
-    event = _created("cuEventCreate", _EVENT_WITHOUT_TIMING)
-    call("cuEventRecord", event, Handle(first))
-    call("cuStreamWaitEvent", Handle(second), event, 0)
-    call("cuEventDestroy_v2", event)
+    event = call(driver.cuEventCreate, int(driver.CUevent_flags.CU_EVENT_DISABLE_TIMING))
+    call(driver.cuEventRecord, event, first)
+    call(driver.cuStreamWaitEvent, second, event, 0)
+    call(driver.cuEventDestroy, event)
+
+
+class Arguments(NamedTuple):
+    """Those of one launch, as the driver reads them."""
+
+    table: int  # the address of `pointers`
+    pointers: Array  # to each of `values`
+    values: list[Array]
 
 
 class Function:
     """A loaded kernel. `metadata` is Triton's, if Triton compiled it."""
 
     def __init__(self, context: Context, source: KernelSource, cubin: bytes, metadata: Any) -> None:
-        self._context, self._source = context, source
+        self.source = source
         self._shared_bytes = metadata.shared if metadata else 0
         maps = iter(getattr(metadata, "tensordesc_meta", None) or ())
         self._layouts = [p.tensor_map and next(maps) for p in source.parameters]
-        self._spare = [0, 0] if metadata else []  # Triton's two scratch pointers
-        self._recent: dict[Hashable, tuple[Any, ...]] = {}
-        with context:
-            self.module = _created("cuModuleLoadData", cubin)
-            self._function = _created("cuModuleGetFunction", self.module, source.name.encode())
-            call(
-                "cuFuncSetAttribute", self._function, _MAX_DYNAMIC_SHARED_BYTES, self._shared_bytes
-            )
+        self._spare = 2 if metadata else 0  # Triton's scratch pointers
+        self._arguments: dict[Addresses, Arguments] = {}
+        self._configs: dict[int, Any] = {}
+        most_shared = driver.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
+        with context, beside_any_capture():
+            self.module = call(driver.cuModuleLoadData, cubin)
+            self._function = call(driver.cuModuleGetFunction, self.module, source.name.encode())
+            call(driver.cuFuncSetAttribute, self._function, most_shared, self._shared_bytes)
 
-    def launch(self, stream: int, addresses: tuple[int, ...]) -> None:
-        with self._context:
-            key = (stream, addresses)
-            config, pointers, _alive = self._recent.get(key) or self._prepare(stream, addresses)
-            call("cuLaunchKernelEx", config, self._function, pointers, None)
+    def launch(self, stream: int, addresses: Addresses) -> None:
+        """The context must be current."""
+        config, arguments = self._configs.get(stream), self.arguments(addresses)
+        if config is None:
+            config = _remembered(self._configs, stream, self._config(stream))
+        call(driver.cuLaunchKernelEx, config, self._function, arguments.table, 0)
 
-    def _prepare(self, stream: int, addresses: tuple[int, ...]) -> tuple[Any, ...]:
-        source = self._source
-        grid, block = (source.groups, 1, 1), (source.lanes, 1, 1)
-        config = _Launch(grid, block, self._shared_bytes, stream, _EARLY_START, source.starts_early)
-        values: list[Any] = []
-        for parameter, layout, address in zip(
-            self._source.parameters, self._layouts, addresses, strict=True
+    def node(self, arguments: Arguments) -> Any:
+        """The same launch as a node of a graph."""
+        node = self._sized(driver.CUDA_KERNEL_NODE_PARAMS())
+        node.func, node.kernelParams = self._function, arguments.table
+        return node
+
+    def arguments(self, addresses: Addresses) -> Arguments:
+        if found := self._arguments.get(addresses):
+            return found
+        values: list[Array] = []
+        for parameter, layout, start in zip(
+            self.source.parameters, self._layouts, addresses, strict=True
         ):
             if parameter.tensor_map:
-                values.append(_encode(parameter, layout, address))
-                values += map(ctypes.c_int32, parameter.tensor_map.shape[::-1])
-                values += map(ctypes.c_int64, parameter.tensor_map.strides[::-1])
+                values.append(_encode(parameter, layout, start))
+                values += [np.array(n, np.int32) for n in parameter.tensor_map.shape[::-1]]
+                values += [np.array(n, np.int64) for n in parameter.tensor_map.strides[::-1]]
             else:
-                values.append(Handle(address))
-        values += map(Handle, self._spare)
-        pointers = (Handle * len(values))(*map(ctypes.addressof, values))
-        if len(self._recent) >= _RECENT_CALLS:
-            self._recent.clear()
-        prepared = self._recent[stream, addresses] = (ctypes.byref(config), pointers, values)
-        return prepared
+                values.append(np.array(start, np.uint64))
+        values += [np.array(0, np.uint64)] * self._spare
+        pointers = np.array(list(map(address, values)), np.uint64)
+        return _remembered(
+            self._arguments, addresses, Arguments(address(pointers), pointers, values)
+        )
+
+    def _config(self, stream: int) -> Any:
+        config = self._sized(driver.CUlaunchConfig())
+        config.hStream = stream
+        if self.source.starts_early:
+            early = driver.CUlaunchAttribute()
+            names = driver.CUlaunchAttributeID
+            early.id = names.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
+            early.value.programmaticStreamSerializationAllowed = 1
+            config.attrs, config.numAttrs = [early], 1
+        return config
+
+    def _sized(self, launch: Any) -> Any:
+        launch.gridDimX, launch.gridDimY, launch.gridDimZ = self.source.groups, 1, 1
+        launch.blockDimX, launch.blockDimY, launch.blockDimZ = self.source.lanes, 1, 1
+        launch.sharedMemBytes = self._shared_bytes
+        return launch
 
 
-def _encode(parameter: Parameter, layout: Any, address: int) -> Any:
+def _remembered(recent: dict[Any, Value], key: Any, value: Value) -> Value:
+    if len(recent) >= _RECENT_CALLS:
+        recent.clear()
+    recent[key] = value
+    return value
+
+
+@functools.cache
+def _encoder() -> Any:
+    """The bindings' own wrapper puts the map inside a Python object, where it is not aligned."""
+    found = call(driver.cuGetProcAddress, b"cuTensorMapEncodeTiled", _MAP_VERSION, 0)
+    number, pointer = ctypes.c_int, ctypes.c_void_p
+    return ctypes.CFUNCTYPE(number, pointer, number, number, *[pointer] * 5, *[number] * 4)(found)
+
+
+def _encode(parameter: Parameter, layout: Any, start: int) -> Array:
     """`layout` says how Triton keeps the box in shared memory."""
 
     def listed(kind: Any, values: Sequence[int]) -> Any:
@@ -137,22 +166,24 @@ def _encode(parameter: Parameter, layout: Any, address: int) -> Any:
 
     spec = parameter.tensor_map
     assert spec
-    raw = ctypes.create_string_buffer(_MAP_BYTES + _MAP_ALIGNMENT)
-    encoded = (ctypes.c_char * _MAP_BYTES).from_buffer(raw, -ctypes.addressof(raw) % _MAP_ALIGNMENT)
+    raw = np.empty(2 * _MAP_BYTES, np.uint8)
+    encoded = raw[-address(raw) % _MAP_BYTES :][:_MAP_BYTES]
+    dtype = _MAP_TYPES["tf32" if spec.rounds_to_tf32 else parameter.dtype]
     box = zip(layout["block_size"][::-1], spec.steps, strict=True)
-    call(
-        "cuTensorMapEncodeTiled",
-        encoded,
-        _MAP_TYPES["tf32" if spec.rounds_to_tf32 else parameter.dtype],
+    status = _encoder()(
+        address(encoded),
+        getattr(driver.CUtensorMapDataType, f"CU_TENSOR_MAP_DATA_TYPE_{dtype}"),
         len(spec.shape),
-        Handle(address),
+        start,
         listed(ctypes.c_uint64, spec.shape),
         listed(ctypes.c_uint64, [step * itemsize(parameter.dtype) for step in spec.strides[1:]]),
         listed(ctypes.c_uint32, [side * step for side, step in box]),
         listed(ctypes.c_uint32, spec.steps),
-        0,  # not interleaved
+        driver.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
         layout["swizzle"],
-        _L2_PROMOTION_128,
-        0,  # zeros outside
+        driver.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
+        driver.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,  # zeros outside
     )
+    if status:
+        raise _error("cuTensorMapEncodeTiled", driver.CUresult(status))
     return encoded

@@ -3,7 +3,7 @@
 import functools
 import importlib
 import os
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from typing import Any, NamedTuple, Protocol
 
 from primdispatch.backends.gpu.source import KernelSource
@@ -11,7 +11,7 @@ from primdispatch.desc.dtypes import Array
 from primdispatch.host.gpu import Gpu
 from primdispatch.host.lru import fork_safe_lock
 
-_PACKAGES = {"opencl": "pyopencl", "cuda": "cupy"}
+_PACKAGES = {"opencl": ("pyopencl",), "cuda": ("cupy", "cuda.bindings")}
 _lock = fork_safe_lock()
 
 
@@ -25,10 +25,25 @@ class Buffer(NamedTuple):
         return Buffer(self.owner, self.address + offset) if offset else self
 
 
+Order = tuple[Any, Sequence[Buffer]]  # a loaded kernel, and a buffer for each of its parameters
+
+
+class Graph(Protocol):
+    """Launches that the driver replays as one."""
+
+    def rebind(self, index: int, buffers: Sequence[Buffer]) -> None:
+        """Gives one of them other buffers, from the next replay on."""
+
+
 class Queue(Protocol):
     """Work runs in the order in which it is given. It raises `MemoryError` when memory runs out."""
 
     stream: int
+    reserves_captured: bool  # memory that is freed in a capture stays with the caller's graph
+
+    @property
+    def key(self) -> Hashable:
+        """Equal for the queues of one device whose work runs in one order."""
 
     @property
     def device(self) -> "Device": ...
@@ -42,9 +57,15 @@ class Queue(Protocol):
     def download(self, buffer: Buffer, array: Array) -> None:
         """Waits for the result."""
 
-    def clear(self, buffer: Buffer, nbytes: int) -> None: ...
+    def launch(self, orders: Sequence[Order]) -> None: ...
 
-    def launch(self, kernel: Any, buffers: Sequence[Buffer]) -> None: ...
+    def graph(self, orders: Sequence[Order]) -> Graph | None:
+        """For `replay`. None where the engine has no graphs."""
+
+    def replay(self, graph: Any) -> None: ...
+
+    def is_captured(self) -> bool:
+        """Whether the caller is recording its work in a graph of their own."""
 
     def wait_for(self, other: "Queue") -> None:
         """Later work waits for what `other` has been given so far."""
@@ -53,9 +74,10 @@ class Queue(Protocol):
         """Waits for all the work."""
 
 
-class Device(Protocol):
+class Device(Hashable, Protocol):
     name: str  # as an engine, such as "cuda:0"
     gpu: Gpu
+    compiles_in_parallel: bool
 
     def load(self, source: KernelSource) -> Any:
         """Compiles a kernel for `Queue.launch`."""
@@ -88,16 +110,15 @@ def open_device(engine: str) -> Device:
 
 @functools.cache
 def _opened(name: str, number: int) -> tuple[Device, int]:
-    try:
-        importlib.import_module(_PACKAGES[name])
-    except ImportError as error:
-        message = f"the {name} engine needs {_PACKAGES[name]}: {str(error).strip()}"
-        raise Unavailable(
-            "extra", message, f"install primdispatch with its [{name}] extra"
-        ) from None
-    return importlib.import_module(f"primdispatch.backends.gpu.{name}").open_device(
-        number
-    ), os.getpid()
+    for package in _PACKAGES[name]:
+        try:
+            importlib.import_module(package)
+        except ImportError as error:
+            message = f"the {name} engine needs {package}: {str(error).strip()}"
+            fix = f"install primdispatch with its [{name}] extra"
+            raise Unavailable("extra", message, fix) from None
+    runtime = importlib.import_module(f"primdispatch.backends.gpu.{name}")
+    return runtime.open_device(number), os.getpid()
 
 
 def no_such_device(engine: str, number: int, names: Sequence[str]) -> Unavailable:

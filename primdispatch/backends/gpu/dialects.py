@@ -18,6 +18,9 @@ class Dialect:
     at_least: str = "at_least({0}, {1})"  # for floats; a NaN stays
     at_most: str = "at_most({0}, {1})"
     divide: str = "{0} / {1}"  # for floats
+    # Within 5e-6 of exp, and of a quotient by at least 1: all that the logistic function needs.
+    quick_exp: str = "exp({0})"
+    quick_divide: str = "{0} / {1}"
     widen: str
     narrow: str = "(int)({0})"
     real: str = "{0}f"
@@ -44,6 +47,8 @@ class CDialect(Dialect):
     lane: str
     vector: str
     helpers: Mapping[str, str]  # the body of each of `SIGNATURES`
+    warp: int = 1  # neighbouring work items that `exchange` values without local memory
+    exchange: str = ""  # the value of the one whose number differs by that bit
     takes_offsets: bool = False  # each pointer comes with a number of bytes to add to it
 
 
@@ -61,6 +66,8 @@ SIGNATURES = {
     "divide": "float divide(float a, float b)",
     "at_least": "float at_least(float x, float bound)",
     "at_most": "float at_most(float x, float bound)",
+    "larger": "float larger(float x, float bound)",  # a NaN on either side stays
+    "smaller": "float smaller(float x, float bound)",
 }
 _SIGNS = [(a, b) for a in "su" for b in "su"]
 SIGNATURES |= {f"dot_{a}8{b}8": f"int dot_{a}8{b}8(uint a, uint b, int c)" for a, b in _SIGNS}
@@ -71,6 +78,7 @@ a = low != low ? 0x7fc00000u : a + 0x7fffu + (a >> 16 & 1u);
 b = high != high ? 0x7fc00000u : b + 0x7fffu + (b >> 16 & 1u);
 return a >> 16 | (b & 0xffff0000u);"""
 _AT_LEAST, _AT_MOST = "return x < bound ? bound : x;", "return x > bound ? bound : x;"
+_LARGER, _SMALLER = (f"return x {sign} bound || x != x ? x : bound;" for sign in "><")
 # OpenCL's quotient may be 2.5 units off, and requantisation needs the nearest. `left` is exact.
 _ROUNDED_QUOTIENT = """\
 float q = a / b, left = fma(-q, b, a);
@@ -120,6 +128,8 @@ OPENCL = CDialect(
         "divide": _ROUNDED_QUOTIENT,
         "at_least": _AT_LEAST,
         "at_most": _AT_MOST,
+        "larger": _LARGER,
+        "smaller": _SMALLER,
         **{
             f"dot_{a}8{b}8": (
                 f"int4 p = convert_int4(as_{_OPENCL_BYTES[a]}(a))"
@@ -158,6 +168,10 @@ CUDA = CDialect(
     long="long long",
     infinity="__int_as_float(0x7f800000)",
     function="{0}f",
+    quick_exp="__expf({0})",
+    quick_divide="__fdividef({0}, {1})",
+    warp=32,
+    exchange="__shfl_xor_sync(0xffffffffu, {0}, {1})",
     absolute="fabsf",
     prelude=(
         "typedef unsigned char uchar;\ntypedef unsigned short ushort;\ntypedef unsigned int uint;"
@@ -181,6 +195,8 @@ CUDA = CDialect(
         "pair_bf16": _since_ampere(_PTX_PAIR_BF16, _ROUND_BF16.format("__float_as_uint")),
         "at_least": _since_ampere(_PTX_BOUND.format("max"), _AT_LEAST),
         "at_most": _since_ampere(_PTX_BOUND.format("min"), _AT_MOST),
+        "larger": _since_ampere(_PTX_BOUND.format("max"), _LARGER),
+        "smaller": _since_ampere(_PTX_BOUND.format("min"), _SMALLER),
         "nearest_int": "return __float2int_rn(x);",
         "saturated_sum": 'asm("add.sat.s32 %0, %0, %1;" : "+r"(a) : "r"(b));\nreturn a;',
         "multiply_add": "return fmaf(a, b, c);",
@@ -210,6 +226,7 @@ TRITON = Dialect(
     real="{0}",
     infinity='float("inf")',
     function="libdevice.{0}",
+    quick_exp="tl.exp({0})",
     absolute="tl.abs",
     declaration="{name} = {value}",
     loop="for {name} in tl.range({start}, {stop}, {step}{options})",

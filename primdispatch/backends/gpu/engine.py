@@ -2,17 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import attrs
 import numpy as np
 
 from primdispatch.backends.gpu.arrays import DeviceArray, compact
-from primdispatch.backends.gpu.c_writer import ALIGNMENT
+from primdispatch.backends.gpu.commands import commands_of
 from primdispatch.backends.gpu.device import Buffer, Device, Queue, open_device
 from primdispatch.backends.gpu.rearrange import Blocks, Rearrange, digits_of
+from primdispatch.backends.gpu.source import ALIGNMENT
 from primdispatch.backends.gpu.split import Split
+from primdispatch.backends.gpu.workspaces import Workspaces
 from primdispatch.core.problem import Role
 from primdispatch.core.program import Launch, Program, Progress, Run, Step
 from primdispatch.core.strides import stored_order
@@ -20,15 +22,9 @@ from primdispatch.core.types import converted
 from primdispatch.core.view import Form, View
 from primdispatch.desc.dtypes import NUMPY_DTYPES
 from primdispatch.desc.memory import Packing
-from primdispatch.host.lru import ByteLru
 from primdispatch.ops.weights import Prepared
 
 _COPY_LANES = 256
-_KERNEL_BYTES = 64 << 10
-_kernels: ByteLru[tuple[Any, tuple[str, ...]]] = ByteLru(32 << 20)
-
-# Gives one step to a queue, with the buffer of each of the program's slots.
-_Command = Callable[[Queue, Sequence[Buffer]], None]
 
 
 @attrs.frozen
@@ -58,39 +54,42 @@ class GpuEngine:
         assert isinstance(inner, Blocks | Split)
         copy = Rearrange.of(weights, inner.digits, packed, self.device.gpu.lanes(_COPY_LANES))
         views = {"src": weights, "dst": packed, "floats": packed}
-        steps: list[Step] = [(_clear, packed)] if packed.size > weights.size else []
+        steps: list[Step] = []
+        if packed.size > weights.size:  # its gaps hold zeros
+            zero = View.of(np.zeros(1, packed.dtype))
+            steps += self.copy(packed, zero.broadcast_to(packed.shape))
         return steps + [Launch(kernel, views) for kernel in inner.kernels(copy)]
 
-    def load(self, program: Program, lender: Any = None, progress: Progress | None = None) -> Run:
-        commands = [self._command(step) for step in program.steps]
+    def load(
+        self, program: Program, lender: Workspaces | None = None, progress: Progress | None = None
+    ) -> Run:
+        """With a lender, the program keeps its memory, and on CUDA replays as a graph."""
+        commands = commands_of(self.device, program.steps, progress)
         split, nbytes = program.scratch_bytes, program.scratch_bytes + program.arena_bytes
 
+        def give(queue: Queue, memory: Buffer, arrays: Sequence[Any], replays: Any) -> None:
+            slots = [memory, memory.at(split), *[a.buffer.at(-a.offset) for a in arrays]]
+            for command in commands:
+                command(queue, slots, replays)
+
         def run(*arrays: DeviceArray) -> None:
-            queue = self._queue_of(arrays)
+            queue = self.queue_of(arrays)
             others = [a.queue for a in arrays if a.queue and a.queue.stream != queue.stream]
             for other in others:
                 queue.wait_for(other)
-            memory = queue.allocate(nbytes) if nbytes else Buffer(None)
-            slots = [memory, memory.at(split), *[a.buffer.at(-a.offset) for a in arrays]]
-            for command in commands:
-                command(queue, slots)
+            if lender and not queue.is_captured():
+                workspace = lender.of(queue)
+                with workspace.lock:
+                    give(queue, workspace.memory(queue, nbytes), arrays, workspace.replays)
+            else:
+                memory = queue.allocate(nbytes) if nbytes else Buffer(None)
+                if lender:
+                    lender.pin(commands, None if queue.reserves_captured else memory)
+                give(queue, memory, arrays, None)
             for other in others:
                 other.wait_for(queue)
 
         return run
-
-    def _command(self, step: Step) -> _Command:
-        if isinstance(step, tuple):
-            return _host_command(*step)
-        assert isinstance(step, Launch)
-        device = self.device
-        found = _kernels.get((device.name, step.kernel))
-        if found is None:
-            source = step.kernel.source(device.gpu.engine)
-            found = device.load(source), tuple(parameter.name for parameter in source.parameters)
-            _kernels.put((device.name, step.kernel), found, _KERNEL_BYTES)
-        kernel, views = found[0], [step.views[name] for name in found[1]]
-        return lambda queue, slots: queue.launch(kernel, [_place(view, slots) for view in views])
 
     def keep(self, array: Any) -> DeviceArray:
         if type(array) is DeviceArray:
@@ -102,7 +101,7 @@ class GpuEngine:
         """Host arrays are copied over in their role's type, unless their values are not read."""
         if all(type(array) is DeviceArray for array in arrays.values()):
             return arrays
-        queue, copies = self._queue_of(arrays.values()), dict(arrays)
+        queue, copies = self.queue_of(arrays.values()), dict(arrays)
         for name, array in arrays.items():
             if type(array) is DeviceArray:
                 continue
@@ -130,31 +129,12 @@ class GpuEngine:
     def finish(self) -> None:
         self.device.queue().finish()
 
-    def _queue_of(self, arrays: Iterable[Any]) -> Queue:
+    def queue_of(self, arrays: Iterable[Any]) -> Queue:
+        """That of the first array which has one."""
         for array in arrays:
             if type(array) is DeviceArray and array.queue:
                 return array.queue  # type: ignore[no-any-return]
         return self.device.queue()
-
-
-def _place(view: View, slots: Sequence[Buffer]) -> Buffer:
-    start: Buffer = slots[view.buffer] if type(view.buffer) is int else view.buffer.buffer
-    return start.at(view.offset)
-
-
-def _host_command(function: Callable[..., None], *arguments: Any) -> _Command:
-    def command(queue: Queue, slots: Sequence[Buffer]) -> None:
-        def resolved(each: Any) -> Any:
-            is_view = isinstance(each, View)
-            return DeviceArray(queue, _place(each, slots), Form.of(each)) if is_view else each
-
-        function(*map(resolved, arguments))
-
-    return command
-
-
-def _clear(array: DeviceArray) -> None:
-    array.queue.clear(array.buffer, array.size * array.dtype.itemsize)
 
 
 def _pack_on_host(packing: Packing, weights: DeviceArray, packed: DeviceArray) -> None:

@@ -1,16 +1,15 @@
 """Bias, post-ops and the store. The formulas are `core.post_ops`'s, in any dialect."""
 
-import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import attrs
-import numpy as np
 
 from primdispatch.backends.gpu.c_writer import CWriter
 from primdispatch.backends.gpu.indices import ALWAYS, Flag, Index
-from primdispatch.backends.gpu.layer import Layer
+from primdispatch.backends.gpu.strided import Strided
 from primdispatch.backends.gpu.writer import Writer
+from primdispatch.core.epilogue import Epilogue
 from primdispatch.core.post_ops import Formula, Math, apply_formulas
 
 
@@ -55,14 +54,12 @@ class _Math(Math):
         return _Real(self, self.k.declare("const float", "t", text))
 
     def text(self, value: _Real | float) -> str:
-        if isinstance(value, _Real):
-            return value.name
-        with np.errstate(over="ignore"):
-            rounded = float(np.float32(value))
-        if math.isinf(rounded):
-            infinity = self.k.dialect.infinity
-            return infinity if rounded > 0 else f"-{infinity}"
-        return self.k.dialect.real.format(repr(rounded))
+        return value.name if isinstance(value, _Real) else self.k.number(value)
+
+    def logistic(self, x: _Real, slope: float, height: _Real | float) -> _Real:
+        dialect = self.k.dialect
+        power = self.named(dialect.quick_exp.format(self.text(x * -slope)))
+        return self.named(dialect.quick_divide.format(self.text(height), self.text(power + 1.0)))
 
     def select(self, condition: str, then: _Real | float, otherwise: _Real | float) -> _Real:
         return self.named(
@@ -76,14 +73,14 @@ class _Math(Math):
         return self.named(self.k.dialect.at_most.format(x.name, self.text(bound)))
 
 
-def inputs(layer: Layer) -> dict[str, Formula]:
+def inputs(epilogue: Epilogue) -> dict[str, Formula]:
     """The formulas that read an array, by its role, which is the kernel's parameter."""
-    return {formula.role: formula for formula in layer.epilogue.formulas if formula.role}
+    return {formula.role: formula for formula in epilogue.formulas if formula.role}
 
 
-def write_formulas(k: Writer, layer: Layer, x: str, values: Mapping[str, str]) -> str:
+def write_formulas(k: Writer, epilogue: Epilogue, x: str, values: Mapping[str, str]) -> str:
     """`values` names an f32 value for each of `inputs`."""
-    m, epilogue = _Math(k), layer.epilogue
+    m = _Math(k)
 
     def read(formula: Formula) -> _Real:
         return _Real(m, values[str(formula.role)])
@@ -92,50 +89,63 @@ def write_formulas(k: Writer, layer: Layer, x: str, values: Mapping[str, str]) -
 
 
 class RunEpilogue:
-    """For a work item's run of channels from `channel`, of which those with a flag exist."""
+    """For runs of values along the last axis. `arrays` has "dst", and the operands of its shape."""
 
-    def __init__(self, k: CWriter, layer: Layer, channel: Index, flags: Sequence[Flag]) -> None:
-        self._k, self._layer, self._channel, self._flags = k, layer, channel, flags
-        self._dst = k.buffer("dst", layer.dst_dtype, written=True)
-        self._bias = k.buffer("bias", layer.sum_dtype) if layer.epilogue.has_bias else None
-        self._inputs = {
-            name: (formula, self._dst if name == "dst" else k.buffer(name, formula.dtype or "f32"))
-            for name, formula in inputs(layer).items()
-        }
-        self._biases: list[str] = []
+    def __init__(
+        self,
+        k: CWriter,
+        epilogue: Epilogue,
+        arrays: Mapping[str, Strided],
+        is_integer: bool = False,
+    ) -> None:
+        self._k, self._epilogue, self._arrays, self._is_integer = k, epilogue, arrays, is_integer
+        self._buffers = {"dst": k.array("dst", arrays["dst"], written=True)}
+        self._bias = k.buffer("bias", "s32" if is_integer else "f32") if epilogue.has_bias else None
+        self._inputs = inputs(epilogue)
+        for name, formula in self._inputs.items():
+            if formula.reach == "full":
+                self._buffers[name] = k.array(name, arrays[name])
+            elif name != "dst":
+                self._buffers[name] = k.buffer(name, "f32")
         self._loaded: dict[str, list[str]] = {}
-        if layer.epilogue.formulas:
+        if epilogue.formulas:
             body, names = Writer(k.dialect), {name: name for name in self._inputs}
-            body.line(f"return {write_formulas(body, layer, 'x', names)};")
+            body.line(f"return {write_formulas(body, epilogue, 'x', names)};")
             parameters = ", ".join(f"float {name}" for name in ("x", *names))
             k.function(f"float post_ops({parameters})", body.lines)
 
-    def load_constants(self) -> None:
-        """Reads what is the same for every pixel. Call it once, before `store`."""
-        k, flags = self._k, self._flags
-        if self._bias:
-            self._biases = k.load(self._bias, self._channel, flags)
-        for name, (formula, buffer) in self._inputs.items():
+    def start_run(self, channel: Index, flags: Sequence[Flag]) -> None:
+        """Reads what is the same for every pixel. Of the run, those with a flag exist."""
+        k, self._channel, self._flags = self._k, channel, flags
+        self._biases = k.load(self._bias, channel, flags) if self._bias else []
+        for name, formula in self._inputs.items():
             if formula.reach == "scalar":
-                self._loaded[name] = k.load(buffer, k.constant(0), [ALWAYS]) * len(flags)
+                value = k.load(self._buffers[name], k.constant(0), [ALWAYS])
+                self._loaded[name] = value * len(flags)
             elif formula.reach == "channel":
-                self._loaded[name] = k.load(buffer, self._channel, flags)
+                self._loaded[name] = k.load(self._buffers[name], channel, flags)
 
-    def store(self, sums: Sequence[str], pixel: Index, exists: Flag) -> None:
-        """`pixel` is the offset of the pixel's first channel."""
-        k, layer, step = self._k, self._layer, self._layer.dst_strides[-1]
-        kind = "int" if layer.is_integer else "float"
+    def store(self, sums: Sequence[str], pixel: Sequence[Index], exists: Flag = ALWAYS) -> None:
+        """`pixel` has the index along each of the other axes."""
+        k, dst = self._k, self._buffers["dst"]
+        kind = "int" if self._is_integer else "float"
+
+        def place(name: str) -> tuple[Index, int]:
+            array = self._arrays[name]
+            return k.let("at", array.offset([*pixel, self._channel])), array.strides[-1]
+
+        def read(name: str) -> list[str]:
+            at, step = place(name)
+            return k.load(self._buffers[name], at, self._flags, step)
+
         with k.when(exists):
-            at = k.let("at", pixel + self._channel * step)
             if self._bias:
-                form = "saturated_sum({}, {})" if layer.is_integer else "({} + {})"
+                form = "saturated_sum({}, {})" if self._is_integer else "({} + {})"
                 sums = list(map(form.format, sums, self._biases))
-            if layer.epilogue.formulas:
-                others = [
-                    self._loaded.get(name) or k.load(buffer, at, self._flags, step)
-                    for name, (_, buffer) in self._inputs.items()
-                ]
+            if self._epilogue.formulas:
+                others = [self._loaded.get(name) or read(name) for name in self._inputs]
                 sums = [f"post_ops({', '.join(each)})" for each in zip(sums, *others, strict=True)]
-                kind = "float"
-            results = [k.converted(value, kind, self._dst.stored) for value in sums]
-            k.store(self._dst, at, results, self._flags, step)
+                sums, kind = [k.real("result", value) for value in sums], "float"
+            results = [k.converted(value, kind, dst.stored) for value in sums]
+            at, step = place("dst")
+            k.store(dst, at, results, self._flags, step)

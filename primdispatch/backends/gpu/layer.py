@@ -7,10 +7,11 @@ from typing import Any, NamedTuple, Self
 import attrs
 
 from primdispatch.backends.gpu.indices import ALWAYS, Flag, Index
+from primdispatch.backends.gpu.strided import Strided
 from primdispatch.backends.gpu.writer import Writer
 from primdispatch.core.counting import ceil_div, round_up
 from primdispatch.core.epilogue import Epilogue
-from primdispatch.core.problem import Layout
+from primdispatch.core.problem import Layout, Tensor
 from primdispatch.core.strides import dense
 from primdispatch.ops.convolution.problem import Convolution
 from primdispatch.ops.product import Product
@@ -100,6 +101,12 @@ class Axis:
         return k.let("cell", cell), ALWAYS
 
 
+def _layout_for(tensor: Tensor) -> Layout:
+    """Channels-last suits every kernel best, and takes slices of wider arrays as they lie."""
+    is_planar = tensor.dense_as == {Layout.CHANNELS_FIRST}
+    return Layout.CHANNELS_FIRST if is_planar else Layout.CHANNELS_LAST
+
+
 @attrs.frozen(kw_only=True, cache_hash=True)
 class Layer:
     images: int
@@ -117,6 +124,7 @@ class Layer:
     is_integer: bool
     has_zero_point: bool
     epilogue: Epilogue
+    pitches: tuple[tuple[str, int], ...] = ()  # by role, of channels-last pixels with gaps between
 
     @classmethod
     def of(cls, p: Product, src_layout: Layout | None = None) -> Self:
@@ -144,8 +152,8 @@ class Layer:
             src_dtype=p.src.dtype,
             weights_dtype=weights_dtype,
             dst_dtype=p.dst.dtype,
-            src_layout=src_layout or p.src.layout or Layout.CHANNELS_LAST,
-            dst_layout=p.dst.layout or Layout.CHANNELS_LAST,
+            src_layout=src_layout or _layout_for(p.src),
+            dst_layout=_layout_for(p.dst),
             is_integer=p.is_integer,
             has_zero_point=p.has_src_zero_point,
             epilogue=p.epilogue,
@@ -176,17 +184,21 @@ class Layer:
     def positions(self) -> int:
         return self.images * math.prod(axis.positions for axis in self.axes)
 
-    @property
-    def sum_dtype(self) -> str:
-        """Of the sums and the bias."""
-        return "s32" if self.is_integer else "f32"
-
     @functools.cached_property
     def src_strides(self) -> tuple[int, ...]:
         shape = (self.images, *(axis.size for axis in self.axes), self.groups * self.ic)
-        return dense(shape, order=self.src_layout.order(len(shape)))
+        return self._strides("src", shape, self.src_layout)
 
     @functools.cached_property
-    def dst_strides(self) -> tuple[int, ...]:
+    def results(self) -> dict[str, Strided]:
+        """The destination and the operands of its shape, by role."""
         shape = (self.images, *(axis.outputs for axis in self.axes), self.groups * self.oc)
-        return dense(shape, order=self.dst_layout.order(len(shape)))
+        dtypes = {str(each.role): each.dtype for each in self.epilogue.operands if each.dtype}
+        return {
+            role: Strided(dtype, self._strides(role, shape, self.dst_layout))
+            for role, dtype in (dtypes | {"dst": self.dst_dtype}).items()
+        }
+
+    def _strides(self, role: str, shape: tuple[int, ...], layout: Layout) -> tuple[int, ...]:
+        pitch = dict(self.pitches).get(role, shape[-1])
+        return dense((*shape[:-1], pitch), order=layout.order(len(shape)))

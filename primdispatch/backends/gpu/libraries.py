@@ -49,6 +49,16 @@ def imported(name: str, value: Any) -> DeviceArray:
     return DeviceArray(queue, buffer, Form(tuple(value.shape), dtype, strides))
 
 
+def aligned(array: DeviceArray) -> DeviceArray:
+    """The array itself if it starts where kernels like, and else its library's copy of it."""
+    if not array.offset:
+        return array
+    owner = array.buffer.owner
+    copy = imported("a copy", owner.clone() if hasattr(owner, "clone") else owner.copy())
+    copy.queue = array.queue
+    return copy
+
+
 @functools.cache
 def _numpy_dtype(of_torch: Any) -> np.dtype[Any]:
     name = str(of_torch).removeprefix("torch.")

@@ -10,6 +10,7 @@ import pyopencl as cl
 
 from primdispatch.backends.gpu.device import (
     Buffer,
+    Order,
     Queue,
     Unavailable,
     no_such_device,
@@ -30,7 +31,8 @@ class _Kernel(NamedTuple):
 class OpenClDevice:
     """It has one queue, which all threads share."""
 
-    stream = 0
+    stream = key = 0
+    compiles_in_parallel = reserves_captured = False
 
     def __init__(self, number: int, device: Any) -> None:
         self.name = f"opencl:{number}"
@@ -63,9 +65,14 @@ class OpenClDevice:
         with self._memory(None):
             self._queue.finish()
 
-    def clear(self, buffer: Buffer, nbytes: int) -> None:
-        with self._memory(nbytes):
-            cl.enqueue_fill_buffer(self._queue, buffer.owner, np.uint8(0), buffer.address, nbytes)
+    def graph(self, orders: Sequence[Order]) -> None:
+        """OpenCL 1.2 has none."""
+
+    def replay(self, graph: Any) -> None:
+        raise AssertionError("there is no graph to replay")
+
+    def is_captured(self) -> bool:
+        return False
 
     def allocate(self, nbytes: int) -> Buffer:
         return self._buffer(nbytes, cl.mem_flags.READ_WRITE)
@@ -82,13 +89,15 @@ class OpenClDevice:
         with self._memory(None):
             cl.enqueue_copy(self._queue, _bytes(array), buffer.owner, src_offset=buffer.address)
 
-    def launch(self, kernel: _Kernel, buffers: Sequence[Buffer]) -> None:
-        lanes, groups = kernel.source.lanes, kernel.source.groups
-        with kernel.lock, self._memory(None):
-            for index, buffer in enumerate(buffers):
-                kernel.function.set_arg(2 * index, buffer.owner)
-                kernel.function.set_arg(2 * index + 1, np.int64(buffer.address))
-            cl.enqueue_nd_range_kernel(self._queue, kernel.function, (groups * lanes,), (lanes,))
+    def launch(self, orders: Sequence[Order]) -> None:
+        with self._memory(None):
+            for (function, source, lock), buffers in orders:
+                sizes = (source.groups * source.lanes,), (source.lanes,)
+                with lock:
+                    for index, buffer in enumerate(buffers):
+                        function.set_arg(2 * index, buffer.owner)
+                        function.set_arg(2 * index + 1, np.int64(buffer.address))
+                    cl.enqueue_nd_range_kernel(self._queue, function, *sizes)
 
     def _buffer(self, nbytes: int, flags: int, content: Array | None = None) -> Buffer:
         if nbytes > (most := self._device.max_mem_alloc_size):

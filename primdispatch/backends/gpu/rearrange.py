@@ -9,13 +9,14 @@ import attrs
 import numpy as np
 from numpy.lib.stride_tricks import as_strided
 
-from primdispatch.backends.gpu.arrays import stored_type
-from primdispatch.backends.gpu.c_writer import ALIGNMENT, TYPES, Buffer, CWriter
+from primdispatch.backends.gpu.c_writer import TYPES, Buffer, CWriter
 from primdispatch.backends.gpu.indices import Flag, Index, dot, every
-from primdispatch.backends.gpu.source import KernelSource, Spec
+from primdispatch.backends.gpu.source import ALIGNMENT, KernelSource, Spec
+from primdispatch.backends.gpu.strided import stored_type
 from primdispatch.core.counting import ceil_div, round_up
 from primdispatch.core.view import View
 from primdispatch.desc.dtypes import Array
+from primdispatch.host.gpu import Gpu
 
 _WEIGHTS_AXES = "goidhw"
 
@@ -112,13 +113,13 @@ class Rearrange:
         own, wanted = stored_type(source.dtype), stored_type(target.dtype)
         return cls(source.shape, strides, own, digits, wanted, aligned, lanes)
 
-    def source(self, engine: str) -> KernelSource:
-        with self.work_item(engine, "rearrange") as item:
+    def source(self, gpu: Gpu) -> KernelSource:
+        with self.work_item(gpu, "rearrange") as item:
             item.k.store(item.dst, item.at, item.values, item.flags, item.step)
         return item.k.finish()
 
     @contextlib.contextmanager
-    def work_item(self, engine: str, name: str) -> Iterator[WorkItem]:
+    def work_item(self, gpu: Gpu, name: str) -> Iterator[WorkItem]:
         """Writes a kernel up to its stores."""
 
         def source_stride(digit: Digit) -> int:
@@ -134,7 +135,7 @@ class Rearrange:
         digits.sort(key=lambda digit: abs(source_stride(digit)))
         items = math.prod(digit.base for digit in digits)
 
-        k = CWriter(engine, name, ceil_div(items, self.lanes), self.lanes)
+        k = CWriter(gpu, name, ceil_div(items, self.lanes), self.lanes)
         buffers = k.buffer("src", self.dtype), k.buffer("dst", self.target_dtype, written=True)
         src, dst = (
             buffer if aligned else attrs.evolve(buffer, alignment=1)

@@ -6,6 +6,9 @@ from typing import Protocol
 import attrs
 
 from primdispatch.backends.gpu.dialects import Dialect
+from primdispatch.host.gpu import Gpu
+
+ALIGNMENT = 16  # bytes: of the widest access, and so of the buffers that kernels like
 
 
 @attrs.frozen
@@ -27,6 +30,7 @@ class Parameter:
     name: str
     dtype: str
     tensor_map: TensorMap | None = None  # else the kernel gets a pointer
+    alignment: int = ALIGNMENT
 
 
 @attrs.frozen(kw_only=True, cache_hash=True)
@@ -44,4 +48,4 @@ class KernelSource:
 class Spec(Hashable, Protocol):
     """All that a kernel is written for."""
 
-    def source(self, engine: str) -> KernelSource: ...
+    def source(self, gpu: Gpu) -> KernelSource: ...

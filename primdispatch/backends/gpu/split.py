@@ -19,6 +19,7 @@ from primdispatch.backends.gpu.rearrange import Blocks, Digit, Rearrange
 from primdispatch.backends.gpu.source import KernelSource, Spec
 from primdispatch.core.counting import ceil_div
 from primdispatch.desc.dtypes import Array
+from primdispatch.host.gpu import Gpu
 
 PARTS = 3
 HIGH, MIDDLE, LOW = range(PARTS)
@@ -130,12 +131,12 @@ class FindScales:
     dtype: str
     lanes: int
 
-    def source(self, engine: str) -> KernelSource:
+    def source(self, gpu: Gpu) -> KernelSource:
         shape, strides = self.packing.shape, self.strides
         channels = math.prod(shape[:2])
         across = min(_SECTOR, self.lanes) if strides[1] == 1 else 1
         shares = self.lanes // across
-        k = CWriter(engine, "find_scales", ceil_div(channels, across), self.lanes)
+        k = CWriter(gpu, "find_scales", ceil_div(channels, across), self.lanes)
         src, floats = k.buffer("src", self.dtype), k.buffer("floats", "f32", written=True)
         column, share = k.split(k.lane, {"column": across, "share": shares})
         # Spare work items repeat the last channel: all must reach the barrier.
@@ -172,9 +173,9 @@ class WriteParts:
     packing: Split
     copy: Rearrange  # of the weights into one part's blocks
 
-    def source(self, engine: str) -> KernelSource:
+    def source(self, gpu: Gpu) -> KernelSource:
         packing = self.packing
-        with self.copy.work_item(engine, "write_parts") as item:
+        with self.copy.work_item(gpu, "write_parts") as item:
             k, parts = item.k, []
             floats = k.buffer("floats", "f32", written=True)
             for value, (group, own, *_), flag in zip(

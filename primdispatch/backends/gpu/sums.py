@@ -31,14 +31,16 @@ class Source:
 class Sums:
     """Rows of accumulators. A float sum of many `terms` keeps a subtotal, so it does not drift."""
 
-    def __init__(self, k: CWriter, layer: Layer, rows: int, columns: int, terms: int) -> None:
-        self._k, self._is_integer = k, layer.is_integer
-        self.kind = "int" if layer.is_integer else "float"
+    def __init__(
+        self, k: CWriter, rows: int, columns: int, terms: int, is_integer: bool = False
+    ) -> None:
+        self._k, self._is_integer = k, is_integer
+        self.kind = "int" if is_integer else "float"
         self.rows = [
             [k.declare(self.kind, "sum", "0") for _ in range(columns)] for _ in range(rows)
         ]
         self._totals: dict[str, str] = {}
-        if terms > F32.longest_running_sum and not layer.is_integer:
+        if terms > F32.longest_running_sum and not is_integer:
             self._totals = {s: k.declare("float", "total", "0") for row in self.rows for s in row}
             self._terms = k.declare("int", "terms", "0")
 

@@ -2,19 +2,16 @@
 
 import linecache
 import re
+import threading
 from typing import Any
 
 import triton
 from triton.backends.compiler import GPUTarget
 
-from primdispatch.backends.gpu.c_writer import ALIGNMENT
 from primdispatch.backends.gpu.source import KernelSource, Parameter
-from primdispatch.host.lru import fork_safe_lock
 
 _TYPES = {"f32": "fp32", "f16": "fp16", "bf16": "bf16"}
 _TYPES |= {"s32": "i32", "s16": "i16", "u16": "u16", "s8": "i8", "u8": "u8"}
-_FILE = "<primdispatch kernel>"
-_lock = fork_safe_lock()
 
 
 # ptxas 12.8 and 13.0 miscompile some of Hopper's paired 16-bit integer instructions, which LLVM
@@ -37,21 +34,23 @@ def compile_triton(source: KernelSource, capability: int) -> tuple[bytes, Any]:
     """The cubin and Triton's metadata. Triton has a disk cache of its own."""
     target = GPUTarget("cuda", capability, 32)
     options = {"num_warps": source.lanes // 32, "num_stages": source.stages}
-    with _lock:
-        # Triton reads a function's source back through `inspect`.
-        lines = source.text.splitlines(keepends=True)
-        linecache.cache[_FILE] = (len(source.text), None, lines, _FILE)
+    # Triton reads a function's source back through `inspect`.
+    file, lines = f"<primdispatch kernel {threading.get_ident()}>", source.text.splitlines(True)
+    linecache.cache[file] = (len(source.text), None, lines, file)
+    try:
         scope: dict[str, Any] = {"__name__": "primdispatch_kernel"}
-        exec(compile(source.text, _FILE, "exec"), scope)
+        exec(compile(source.text, file, "exec"), scope)
         function, parameters = scope[source.name], source.parameters
         signature = dict(zip(function.arg_names, map(_type, parameters), strict=True))
         aligned = {
-            (index,): [["tt.divisibility", ALIGNMENT]]
+            (index,): [["tt.divisibility", parameter.alignment]]
             for index, parameter in enumerate(parameters)
             if parameter.tensor_map is None
         }
         parsed = triton.compiler.ASTSource(function, signature, attrs=aligned)
         compiled = triton.compile(parsed, target, options)
+    finally:
+        linecache.cache.pop(file, None)
     ptx, rewritten = _PAIRED.subn(_UNPAIRED, compiled.asm["ptx"])
     if not rewritten:
         return compiled.asm["cubin"], compiled.metadata

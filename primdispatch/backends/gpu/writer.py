@@ -6,6 +6,7 @@ from collections import Counter
 from collections.abc import Iterator, Mapping
 
 import attrs
+import numpy as np
 
 from primdispatch.backends.gpu.dialects import Dialect
 from primdispatch.backends.gpu.indices import Flag, Index, constant, fits_32_bits
@@ -34,6 +35,19 @@ class Writer:
 
     def constant(self, value: int) -> Index:
         return constant(self.dialect, value)
+
+    def number(self, value: float) -> str:
+        """The literal of the nearest f32."""
+        with np.errstate(over="ignore"):
+            rounded = float(np.float32(value))
+        if math.isinf(rounded):
+            return self.dialect.infinity if rounded > 0 else f"-{self.dialect.infinity}"
+        return self.dialect.real.format(repr(rounded))
+
+    def select(self, flag: Flag, then: str, otherwise: str) -> str:
+        if flag.always:
+            return then
+        return self.dialect.select.format(flag.text(self.dialect), then, otherwise)
 
     def counter(self, hint: str, text: str, count: int) -> Index:
         """Names a value that runs from 0 to below `count`."""
@@ -81,8 +95,15 @@ class Writer:
 
     @contextlib.contextmanager
     def loop(
-        self, hint: str, stop: Index | int, start: Index | int = 0, step: int = 1, options: str = ""
+        self,
+        hint: str,
+        stop: Index | int,
+        start: Index | int = 0,
+        step: int = 1,
+        options: str = "",
+        unroll: int = 0,
     ) -> Iterator[Index]:
+        """`options` are for Triton, and `unroll` is for C."""
         first, end = self.constant(0).of(start), self.constant(0).of(stop)
         if first.high < end.low and first.low + step >= end.high:  # exactly one trip
             yield first
@@ -90,6 +111,8 @@ class Writer:
         name, wide = self.name(hint), not fits_32_bits(0, end.high + step)
         kind = self.dialect.long if wide else "int"
         spelt = {"start": first, "stop": end, "step": step, "options": options}
+        if unroll:
+            self.line(f"#pragma unroll {unroll}")
         with self.block(self.dialect.loop.format(type=kind, name=name, **spelt)):
             index = Index(self.dialect, name, first.low, max(first.low, end.high - 1), wide=wide)
             yield attrs.evolve(index, multiple=math.gcd(first.multiple, step))

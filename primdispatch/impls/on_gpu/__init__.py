@@ -6,7 +6,19 @@ from typing import Any
 from primdispatch.core.implementation import Algorithm, Conf, Target
 from primdispatch.core.reason import Refusal
 from primdispatch.host.gpu import Gpu
-from primdispatch.impls.on_gpu import depthwise, tensor_core, tiled
+from primdispatch.impls.on_gpu import (
+    attention,
+    chain,
+    depthwise,
+    group_norm,
+    lines,
+    pooling,
+    reduction,
+    resize,
+    tensor_core,
+    tiled,
+)
+from primdispatch.impls.on_gpu.tensor_core import attention as tensor_core_attention
 
 
 def _algorithm(
@@ -24,13 +36,28 @@ def _algorithm(
 _GEMV = _algorithm("gemv", tiled.gemv)
 _TENSOR_CORE = _algorithm("tensor_core", tensor_core.init_conf, ("cuda",))
 _DIRECT = _algorithm("direct", tiled.direct)
+_LINES = _algorithm("lines", lines.init_conf)
 
-CONVOLUTION = (
-    _algorithm("depthwise", depthwise.init_conf),
-    _GEMV,
-    _TENSOR_CORE,
-    _algorithm("pointwise", tiled.pointwise),
-    _DIRECT,
-)
-DECONVOLUTION = (_TENSOR_CORE, _DIRECT)
-MATMUL = (_GEMV, _TENSOR_CORE, _algorithm("gemm", tiled.gemm))
+# By operation.
+LISTS = {
+    "convolution": (
+        _algorithm("depthwise", depthwise.init_conf),
+        _GEMV,
+        _TENSOR_CORE,
+        _algorithm("pointwise", tiled.pointwise),
+        _DIRECT,
+    ),
+    "deconvolution": (_TENSOR_CORE, _DIRECT),
+    "matmul": (_GEMV, _TENSOR_CORE, _algorithm("gemm", tiled.gemm)),
+    "pooling": (_algorithm("sliding", pooling.init_conf),),
+    "resize": (_algorithm("tables", resize.init_conf),),
+    "softmax": (_LINES,),
+    "layer_norm": (_LINES,),
+    "group_norm": (_algorithm("blocks", group_norm.init_conf),),
+    "reduction": (_algorithm("lanes", reduction.init_conf),),
+    "elementwise": (_algorithm("strided", chain.init_conf),),
+    "attention": (
+        _algorithm("tensor_core", tensor_core_attention.init_conf, ("cuda",)),
+        _algorithm("blocks", attention.init_conf),
+    ),
+}

@@ -38,7 +38,6 @@ class Depthwise:
     vector: int  # channels
     box: tuple[int, int]  # rows and columns of outputs
     lanes: int
-    starts_early: bool
 
     @property
     def packing(self) -> Blocks:
@@ -66,9 +65,9 @@ class Depthwise:
     def items(self) -> int:
         return math.prod(self._counts().values())
 
-    def source(self, engine: str) -> KernelSource:
+    def source(self, gpu: Gpu) -> KernelSource:
         groups = ceil_div(self.items, self.lanes)
-        k = CWriter(engine, "depthwise", groups, self.lanes, self.starts_early)
+        k = CWriter(gpu, "depthwise", groups, self.lanes)
         item, counts = k.let("item", k.group * self.lanes + k.lane), self._counts()
         with k.when(item < self.items):
             digits = k.split(item.within(0, self.items - 1), counts)
@@ -91,9 +90,9 @@ class _WorkItem:
         )
         y, x = k.let("y", place["box_y"] * rows), k.let("x", place["box_x"] * columns)
         self._corner = (place["z"], y, x)
-        self._epilogue = RunEpilogue(k, layer, self._channel, [ALWAYS] * kernel.vector)
-        self._epilogue.load_constants()
-        self._sums = Sums(k, layer, rows * columns, kernel.vector, layer.taps)
+        self._epilogue = RunEpilogue(k, layer.epilogue, layer.results, layer.is_integer)
+        self._epilogue.start_run(self._channel, [ALWAYS] * kernel.vector)
+        self._sums = Sums(k, rows * columns, kernel.vector, layer.taps, layer.is_integer)
 
     def write(self) -> None:
         k, (depth, height, width), held = self._k, self._layer.axes, self._kernel.held
@@ -153,7 +152,7 @@ class _WorkItem:
         layer, (z, y, x), (rows, columns) = self._layer, self._corner, self._kernel.box
         for row, column in itertools.product(range(rows), range(columns)):
             exists = (y + row < layer.axes[1].outputs) & (x + column < layer.axes[2].outputs)
-            at = dot((self._image, z, y + row, x + column), layer.dst_strides[:4])
+            at = (self._image, z, y + row, x + column)
             self._epilogue.store(self._sums.rows[row * columns + column], at, exists)
 
 
@@ -169,7 +168,7 @@ def _choose(layer: Layer, gpu: Gpu) -> Depthwise:
     if layer.taps > _TAPS_IN_REGISTERS or height.outputs == 1:
         rows, columns = 1, 7 if width.stride == 1 else 4
     box = even_block(height.outputs, rows), even_block(width.outputs, columns)
-    return Depthwise(layer, vector, box, gpu.lanes(128), gpu.overlaps_launches)
+    return Depthwise(layer, vector, box, gpu.lanes(128))
 
 
 def init_conf(p: Convolution, gpu: Gpu) -> Conf | Refusal:
@@ -181,6 +180,4 @@ def init_conf(p: Convolution, gpu: Gpu) -> Conf | Refusal:
         f"{by(kernel.box)} outputs x {counted(kernel.vector, 'channel')} a work item, "
         f"work group {kernel.lanes}"
     )
-    return product_conf(
-        p, kernel, kernel.layer, gpu, _SPEED, summary=summary, packing=kernel.packing
-    )
+    return product_conf(p, kernel, gpu, _SPEED, summary=summary, packing=kernel.packing)

@@ -8,7 +8,7 @@ from primdispatch.backends.gpu.conf import power_of_two, product_conf
 from primdispatch.backends.gpu.layer import Layer
 from primdispatch.core.counting import ceil_div, round_up
 from primdispatch.core.implementation import Conf
-from primdispatch.core.reason import Reason, Refusal, unsupported
+from primdispatch.core.reason import Reason, Refusal, heuristic, unsupported
 from primdispatch.core.types import itemsize
 from primdispatch.host.gpu import Gpu
 from primdispatch.impls.on_gpu.tiles import BLOCK, Tiles
@@ -72,7 +72,23 @@ def _conf(p: Product, gpu: Gpu, tiles: Tiles, *details: str) -> Conf:
     if tiles.uses_dot:
         speed *= BLOCK
     text = ", ".join(summary)
-    return product_conf(p, tiles, tiles.layer, gpu, speed, summary=text, packing=tiles.packing)
+    return product_conf(p, tiles, gpu, speed, summary=text, packing=tiles.packing)
+
+
+def _work_items(tiles: Tiles) -> tuple[object, ...]:
+    """Equal for two kernels of one problem that differ in their names alone."""
+    sizes = (tiles.layer.images, *(axis.size for axis in tiles.layer.axes))
+    group = (tiles.across, tiles.down, tiles.shares)
+    return [size for size in sizes if size > 1], tiles.pixels, tiles.blocks, group
+
+
+def _specialised(p: Product, gpu: Gpu, tiles: Tiles, *later: Tiles) -> Conf:
+    """The conf of a specialist, which steps back where a later entry has the same code."""
+    for other in (other for other in later if _work_items(other) == _work_items(tiles)):
+        message = f"on this problem it would run the code of {other.name}"
+        alias = heuristic("alias", tiles.name, other.name, message=message)
+        return attrs.evolve(_conf(p, gpu, tiles), objections=(alias,))
+    return _conf(p, gpu, tiles)
 
 
 def direct(p: Convolution, gpu: Gpu) -> Conf:
@@ -99,7 +115,8 @@ def pointwise(p: Convolution, gpu: Gpu) -> Conf | Refusal:
     """1x1 convolution: all pixels are the rows of one matrix, so tiles run across lines."""
     if reasons := tuple(_window_refusals(p)):
         return reasons
-    return _conf(p, gpu, _tiles(Layer.of(p).flattened(), "pointwise", gpu))
+    flat = _tiles(Layer.of(p).flattened(), "pointwise", gpu)
+    return _specialised(p, gpu, flat, _tiles(Layer.of(p), "direct", gpu))
 
 
 def gemm(p: Matmul, gpu: Gpu) -> Conf:
@@ -120,4 +137,7 @@ def gemv(p: Convolution | Matmul, gpu: Gpu) -> Conf | Refusal:
     lanes = gpu.lanes(2 * _LANES)
     across = min(power_of_two(tiles.columns), BLOCK, lanes)
     shares = _most_shares(tiles, lanes // across, gpu)
-    return _conf(p, gpu, attrs.evolve(tiles, across=across, shares=shares))
+    later = [_tiles(layer, "gemm", gpu)]
+    if isinstance(p, Convolution):
+        later = [_tiles(Layer.of(p), "direct", gpu), _tiles(layer, "pointwise", gpu)]
+    return _specialised(p, gpu, attrs.evolve(tiles, across=across, shares=shares), *later)

@@ -12,15 +12,16 @@ from typing import NamedTuple
 
 import attrs
 
-from primdispatch.backends.gpu.c_writer import ALIGNMENT, TYPES, Buffer, CWriter
+from primdispatch.backends.gpu.c_writer import TYPES, Buffer, CWriter
 from primdispatch.backends.gpu.epilogue import RunEpilogue
 from primdispatch.backends.gpu.indices import ALWAYS, Flag, Index, dot, every
 from primdispatch.backends.gpu.layer import Layer, Taps
 from primdispatch.backends.gpu.rearrange import Blocks, Part
-from primdispatch.backends.gpu.source import KernelSource
+from primdispatch.backends.gpu.source import ALIGNMENT, KernelSource
 from primdispatch.backends.gpu.sums import Source, Sums
 from primdispatch.core.counting import ceil_div
 from primdispatch.core.problem import Layout
+from primdispatch.host.gpu import Gpu
 
 BLOCK = 4
 TABLE_TAPS = 9
@@ -95,15 +96,17 @@ class Tiles:
         dense = layer.src_layout is Layout.CHANNELS_LAST and layer.ic % BLOCK == 0
         return layer.is_integer and layer.weights_dtype != "s16" and dense
 
-    def source(self, engine: str) -> KernelSource:
+    def source(self, gpu: Gpu) -> KernelSource:
         layer = self.layer
-        k = CWriter(engine, self.name, self.groups, self.across * self.shares * self.down)
+        k = CWriter(gpu, self.name, self.groups, self.across * self.shares * self.down)
         source, weights = Source(k, layer), k.buffer("weights", layer.weights_dtype)
         place = self._place(k)
         # Padding reads as the zero point, and one more row sums zero point times weights.
         corrects = self.uses_dot and layer.has_zero_point
         terms = layer.taps * ceil_div(layer.ic, self.shares)
-        sums = Sums(k, layer, self.pixels + 1 if corrects else self.pixels, self.run, terms)
+        sums = Sums(
+            k, self.pixels + 1 if corrects else self.pixels, self.run, terms, layer.is_integer
+        )
         reduction = _Reduction(self, k, source, weights, sums)
 
         image, *space, channel = layer.src_strides
@@ -186,8 +189,8 @@ class Tiles:
         unit = math.gcd(layer.oc, run)
         flags = [k.flag("has", own + first < layer.oc) for first in range(0, run, unit)]
         channel = k.let("channel", place.group * layer.oc + own)
-        epilogue = RunEpilogue(k, layer, channel, [flag for flag in flags for _ in range(unit)])
-        epilogue.load_constants()
+        epilogue = RunEpilogue(k, layer.epilogue, layer.results, layer.is_integer)
+        epilogue.start_run(channel, [flag for flag in flags for _ in range(unit)])
         for pixel in range(self.pixels):
             moved = [*place.positions[:2], place.positions[2] + pixel]
             cells = [
@@ -195,8 +198,7 @@ class Tiles:
                 for position, axis, phase in zip(moved, layer.axes, place.phases, strict=True)
             ]
             inside = every(c < axis.outputs for c, axis in zip(cells, layer.axes, strict=True))
-            at = dot([place.image, *cells], layer.dst_strides[:4])
-            epilogue.store(sums.rows[pixel], at, exists & inside)
+            epilogue.store(sums.rows[pixel], [place.image, *cells], exists & inside)
 
     def _add_shares(self, k: CWriter, place: _Place, sums: Sums) -> None:
         """Leaves the whole sums with the first of the work items that share them."""

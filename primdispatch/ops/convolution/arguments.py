@@ -132,7 +132,7 @@ class _Geometry:
 def _description(given: Arguments, g: _Geometry, prop_kind: str, dims: Shape) -> Description:
     """The result has those dims, and is stored in the same order as the source."""
     types = given.types(math.prod(g.weights_dims) // dims[1])
-    tag, is_regular = g.data.stored(given.forms["src"], types.src)
+    tag, is_regular = given.stored(g.data, given.forms["src"], types.src)
     tensors = (
         types._replace(src=types.dst, dst=types.src) if prop_kind == "backward_data" else types
     )

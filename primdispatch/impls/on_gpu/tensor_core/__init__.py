@@ -10,36 +10,23 @@ from primdispatch.backends.gpu.layer import Layer
 from primdispatch.core.counting import ceil_div, round_up
 from primdispatch.core.implementation import Conf
 from primdispatch.core.problem import Layout
-from primdispatch.core.problem import Problem as Problem
 from primdispatch.core.reason import Reason, Refusal, unsupported
 from primdispatch.core.types import itemsize
 from primdispatch.host.gpu import Gpu
+from primdispatch.impls.on_gpu.tensor_core import hardware
 from primdispatch.impls.on_gpu.tensor_core.gemm import HOPPER, ImplicitGemm
 from primdispatch.impls.on_gpu.tensor_core.kernel import TritonKernel
 from primdispatch.ops.product import Product
 
-_FLOATS = ("f16", "bf16", "f32")
 _LINE = 128  # bytes of each row in one step: the widest that shared memory swizzles
-_LONGEST_SUM = 1 << 16  # in tf32, which has no subtotals, longer ones drift past 1e-3
 _COPY_ALIGNMENT = 16  # bytes, of every stride that the copy engine takes
 _LONGEST_BOX_SIDE, _LONGEST_BOX_STEP = 256, 8
 
 
 def _refusals(p: Product, gpu: Gpu) -> Iterator[Reason]:
-    if gpu.capability < 80:
-        message = f"compute capability is {gpu.capability / 10}, want 8.0 or more"
-        yield unsupported("capability", gpu.capability / 10, 8.0, message=message)
-    if not gpu.has_triton:
-        message = "tensor-core kernels need Triton, which is not installed"
-        fix = "install primdispatch with its [cuda] extra"
-        yield unsupported("extra", None, "triton", message=message, fix=fix)
-    if p.src.dtype not in _FLOATS:
-        yield unsupported("src_dtype", p.src.dtype, " or ".join(_FLOATS))
-    if p.src.dtype == "f32" and p.fpmath == "strict":
-        message = "tensor cores round f32 to tf32, which fpmath='strict' forbids"
-        yield unsupported("fpmath", p.fpmath, "tf32", message=message, fix="pass fpmath='tf32'")
-    if (terms := math.prod(p.weights_shape[2:])) > _LONGEST_SUM:
-        yield unsupported("reduction", terms, f"at most {_LONGEST_SUM:,}")
+    yield from hardware.refusals(gpu, p.src.dtype, p.fpmath)
+    if (terms := math.prod(p.weights_shape[2:])) > hardware.LONGEST_SUM:
+        yield unsupported("reduction", terms, f"at most {hardware.LONGEST_SUM:,}")
 
 
 def _can_copy_in(gemm: ImplicitGemm, gpu: Gpu) -> bool:
@@ -61,7 +48,7 @@ def _can_copy_out(gemm: ImplicitGemm) -> bool:
     layer = gemm.layer
     return (
         layer.dst_layout is Layout.CHANNELS_LAST
-        and layer.dst_dtype in _FLOATS
+        and layer.dst_dtype in hardware.FLOATS
         and all(axis.stride == 1 or not axis.transposed for axis in layer.axes)
         and layer.oc * itemsize(layer.dst_dtype) % _COPY_ALIGNMENT == 0
         and (layer.groups == 1 or layer.oc % gemm.columns == 0)
@@ -156,7 +143,7 @@ def _choose(layer: Layer, gpu: Gpu) -> ImplicitGemm:
     copied = [found for t in tiles if (found := _copied(layer, gpu, *t)) and found.stages > 2]
     if copied:
         gemm = next((found for found in copied if 3 * found.tiles >= 2 * gpu.units), copied[-1])
-    return attrs.evolve(gemm, starts_early=gpu.overlaps_launches)
+    return gemm
 
 
 def _speed(p: Product, gemm: ImplicitGemm, gpu: Gpu) -> float:
@@ -189,4 +176,4 @@ def init_conf(p: Product, gpu: Gpu) -> Conf | Refusal:
         summary += f", subtotals of {gemm.subtotal_steps * gemm.depth:,} terms"
     fpmath = "tf32" if p.src.dtype == "f32" else "strict"
     fields = {"summary": summary, "packing": gemm.packing, "fpmath": fpmath}
-    return product_conf(p, TritonKernel(gemm), gemm.layer, gpu, _speed(p, gemm, gpu), **fields)
+    return product_conf(p, TritonKernel(gemm.layer, gemm), gpu, _speed(p, gemm, gpu), **fields)

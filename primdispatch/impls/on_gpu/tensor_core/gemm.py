@@ -48,7 +48,6 @@ class ImplicitGemm:
     copies_out: bool = False  # TMA stores them too
     swapped: bool = False  # the weights are the left factor, so the sums come transposed
     resident: int | None = None  # this many programs loop over the tiles; else each has its own
-    starts_early: bool = False
 
     @functools.cached_property
     def axes(self) -> list[Axis]:

@@ -10,61 +10,26 @@ from typing import NamedTuple
 
 import attrs
 
-from primdispatch.backends.gpu.dialects import TRITON
-from primdispatch.backends.gpu.epilogue import inputs, write_formulas
-from primdispatch.backends.gpu.indices import ALWAYS, Flag, Index, dot, every
-from primdispatch.backends.gpu.source import KernelSource, Parameter, TensorMap
+from primdispatch.backends.gpu.indices import Flag, Index, dot, every
+from primdispatch.backends.gpu.layer import Layer
+from primdispatch.backends.gpu.source import KernelSource, TensorMap
 from primdispatch.backends.gpu.split import PARTS, Split
-from primdispatch.backends.gpu.writer import Writer
-from primdispatch.core.types import integer_range
-from primdispatch.desc.dtypes import FLOATS, NUMPY_DTYPES
+from primdispatch.backends.gpu.triton_writer import TritonWriter, as_factor
+from primdispatch.host.gpu import Gpu
 from primdispatch.impls.on_gpu.tensor_core.gemm import ImplicitGemm
 from primdispatch.impls.on_gpu.tensor_core.runs import Run, write_runs
-
-_HEADER = """\
-import triton
-import triton.language as tl
-from triton.language.extra import libdevice
-
-
-@triton.jit
-"""
-# Tensor cores would truncate, which biases the sums.
-_TO_TF32 = (
-    'tl.inline_asm_elementwise("cvt.rna.tf32.f32 $0, $1;", "=r,r", [{}], tl.float32, True, 1)'
-)
 
 
 @attrs.frozen
 class TritonKernel:
+    layer: Layer  # that of `gemm`, with the pitches of its arrays
     gemm: ImplicitGemm
 
-    def source(self, engine: str) -> KernelSource:
-        gemm = self.gemm
-        k = _TritonWriter(gemm)
-        if gemm.starts_early:
-            k.line("tl.extra.cuda.gdc_wait()")
-            k.line("tl.extra.cuda.gdc_launch_dependents()")
+    def source(self, gpu: Gpu) -> KernelSource:
+        gemm = attrs.evolve(self.gemm, layer=self.layer)
+        k = _GemmWriter(gemm)
         write_runs(k, gemm, k.has_low_parts(), k.write_products, k.write_epilogue)
-        head = f"def tensor_core({', '.join(k.parameters)}):"
-        return KernelSource(
-            name="tensor_core",
-            dialect=TRITON,
-            text=_HEADER + "\n".join([head, *k.lines, ""]),
-            parameters=tuple(k.parameters.values()),
-            groups=gemm.programs,
-            lanes=32 * gemm.warps,
-            stages=gemm.stages,
-            starts_early=gemm.starts_early,
-        )
-
-
-def _converted(value: str, dtype: str) -> str:
-    """An f32 value as the result's type. Integers saturate, round to even and take NaN as 0."""
-    if dtype not in FLOATS:
-        low, high = integer_range(dtype)
-        value = f"tl.minimum(tl.maximum(libdevice.float2int_rn({value}), {low}), {high})"
-    return f"{value}.to(tl.{NUMPY_DTYPES[dtype].name})"
+        return k.finish("tensor_core", gemm.programs, gemm.warps, gemm.stages)
 
 
 class _Tile(NamedTuple):
@@ -77,17 +42,16 @@ class _Tile(NamedTuple):
     phases: list[Index]
 
 
-class _TritonWriter(Writer):
+class _GemmWriter(TritonWriter):
     def __init__(self, gemm: ImplicitGemm) -> None:
-        super().__init__(TRITON)
+        super().__init__(gemm.gpu)
         self._gemm, self._layer = gemm, gemm.layer
-        self.parameters: dict[str, Parameter] = {}
 
     def has_low_parts(self) -> Index:
         """1 if any weight has one, else 0."""
         if not isinstance(packing := self._gemm.packing, Split):
             return self.constant(0)
-        mark = f"tl.load({self._parameter('weights', 'f32')} + {packing.mark_at}).to(tl.int32)"
+        mark = f"tl.load({self.parameter('weights', 'f32')} + {packing.mark_at}).to(tl.int32)"
         return self.counter("has_low_parts", mark, 2)
 
     def write_products(self, run: Run) -> None:
@@ -106,7 +70,7 @@ class _TritonWriter(Writer):
             }
             if gemm.merges_taps:
                 along = step * gemm.depth
-                terms = self.let("term", along + self._range("lane", gemm.depth, axis=1))
+                terms = self.let("term", along + self.range("lane", gemm.depth, axis=1))
                 channel, *taps = self.split(terms, {"channel": gemm.tap_length, **sizes})
                 exists = terms < gemm.tap_length * math.prod(axis.taps for axis in gemm.axes)
             else:
@@ -116,7 +80,7 @@ class _TritonWriter(Writer):
                 _, height, width = (axis.taps for axis in gemm.axes)
                 along = dot(numbers, (height * width, width, 1)) * gemm.tap_length + channel
                 if not gemm.box:
-                    channel = self.let("channel", channel + self._range("lane", gemm.depth, axis=1))
+                    channel = self.let("channel", channel + self.range("lane", gemm.depth, axis=1))
                 exists = channel < self._layer.ic
             offsets = [
                 w.first_cell + t * w.cell_step for w, t in zip(walks, taps[::-1], strict=True)
@@ -131,15 +95,10 @@ class _TritonWriter(Writer):
                 left, right = (b, a) if gemm.swapped else (a, b)
                 self.line(f'{sums} = tl.dot({left}, {right}.T, {sums}, input_precision="tf32")')
 
-    def _range(self, hint: str, count: int, axis: int) -> Index:
-        return self.counter(
-            hint, f"tl.arange(0, {count})[{('None, :', ':, None')[1 - axis]}]", count
-        )
-
     def _locate(self, number: Index, row_axis: int) -> _Tile:
         gemm, layer = self._gemm, self._layer
         place = dict(zip(gemm.counts, self.split(number, gemm.counts), strict=True))
-        row, corner = self._range("row", gemm.rows, row_axis), []
+        row, corner = self.range("row", gemm.rows, row_axis), []
         if gemm.box:
             sides = dict(zip("nzyx", gemm.box, strict=True))
             corner = [self.let(f"corner_{a}", place[f"tile_{a}"] * n) for a, n in sides.items()]
@@ -163,19 +122,6 @@ class _TritonWriter(Writer):
             [place[f"phase_{a}"] for a in "zyx"],
         )
 
-    def _parameter(self, name: str, dtype: str, tensor_map: TensorMap | None = None) -> str:
-        """An array may come twice: as a tensor map and a pointer, or as two types."""
-        spelt = f"{name}_map" if tensor_map else f"{name}_{dtype}"
-        self.parameters[spelt] = Parameter(name, dtype, tensor_map)
-        return spelt
-
-    def _load(self, name: str, dtype: str, at: Index, flag: Flag, shape: tuple[int, int]) -> str:
-        mask = "" if flag.always else f", mask={flag.text(TRITON)}, other=0"
-        return f"tl.load({self._pointers(name, dtype, at, shape)}{mask})"
-
-    def _pointers(self, name: str, dtype: str, at: Index, shape: tuple[int, int]) -> str:
-        return f"tl.broadcast_to({self._parameter(name, dtype)} + {self.let('at', at)}, {shape})"
-
     def _boxed(
         self, name: str, corner: Sequence[Index], channel: Index, channels: int
     ) -> tuple[str, str]:
@@ -185,7 +131,7 @@ class _TritonWriter(Writer):
         space = [axis.size if is_src else axis.outputs for axis in layer.axes]
         shape = (layer.images, *space, layer.groups * (layer.ic if is_src else layer.oc))
         steps = (1, *(axis.advance if is_src else 1 for axis in gemm.axes), 1)
-        strides = layer.src_strides if is_src else layer.dst_strides
+        strides = layer.src_strides if is_src else layer.results["dst"].strides
         box, at = (*gemm.box, channels), (*corner, channel)
         kept = [a for a in range(5) if a >= 3 or (shape[a], box[a], at[a].constant) != (1, 1, 0)]
         shape, strides, box, steps = (
@@ -194,7 +140,7 @@ class _TritonWriter(Writer):
         dtype = layer.src_dtype if is_src else layer.dst_dtype
         tensor_map = TensorMap(shape, strides, box, steps, is_src and dtype == "f32")
         listed = ", ".join(str(self.let("at", at[a])) for a in kept)
-        return self._parameter(name, dtype, tensor_map), f"[{listed}]"
+        return self.parameter(name, dtype, tensor_map), f"[{listed}]"
 
     def _copy_source(self, tile: _Tile, offsets: Sequence[Index], channel: Index) -> str:
         gemm, layer = self._gemm, self._layer
@@ -218,8 +164,10 @@ class _TritonWriter(Writer):
                 at, within = at + row * (axis.advance * stride), within + offset * stride
             else:
                 at += cell * stride
-        a = self._load("src", layer.src_dtype, at + within, inside, (gemm.rows, gemm.depth))
-        return self.declare("", "a", _TO_TF32.format(a) if layer.src_dtype == "f32" else a)
+        a = self.load(
+            self.parameter("src", layer.src_dtype), at + within, inside, (gemm.rows, gemm.depth)
+        )
+        return self.declare("", "a", as_factor(a, layer.src_dtype))
 
     def _weights(self, before: Index, first: Index, along: Index) -> str:
         """A step's weights, of a matrix that has `before` columns of other matrices before it."""
@@ -229,18 +177,19 @@ class _TritonWriter(Writer):
             shape, box = (gemm.length, matrices * gemm.all_columns), (gemm.depth, gemm.columns)
             tensor_map = TensorMap(shape, (1, gemm.length), box, (1, 1), dtype == "f32")
             corner = f"[{self.let('at', before + first)}, {self.let('at', along)}]"
-            weights = self._parameter("weights", dtype, tensor_map)
+            weights = self.parameter("weights", dtype, tensor_map)
             return self.declare("", "b", f"{weights}.load({corner})")
-        column = self.let("column", first + self._range("lane", gemm.columns, axis=0))
-        at = (before + column) * gemm.length + along + self._range("lane", gemm.depth, axis=1)
-        b = self._load("weights", dtype, at, column < gemm.all_columns, (gemm.columns, gemm.depth))
-        return self.declare("", "b", _TO_TF32.format(b) if dtype == "f32" else b)
+        column = self.let("column", first + self.range("lane", gemm.columns, axis=0))
+        at = (before + column) * gemm.length + along + self.range("lane", gemm.depth, axis=1)
+        weights = self.parameter("weights", dtype)
+        b = self.load(weights, at, column < gemm.all_columns, (gemm.columns, gemm.depth))
+        return self.declare("", "b", as_factor(b, dtype))
 
     def write_epilogue(self, number: Index, x: str) -> None:
         gemm, layer = self._gemm, self._layer
         tile = self._locate(number, row_axis=1 if gemm.swapped else 0)
         column = self.let(
-            "column", tile.column + self._range("lane", gemm.columns, 0 if gemm.swapped else 1)
+            "column", tile.column + self.range("lane", gemm.columns, 0 if gemm.swapped else 1)
         )
         has_column = self.flag("has_column", column < gemm.all_columns)
         sizes = {f"stack_{a}": n for a, n in zip("xyz", gemm.stacks[::-1], strict=True)}
@@ -258,35 +207,21 @@ class _TritonWriter(Writer):
             cell.inside(axis.outputs) for cell, axis in zip(cells, layer.axes, strict=True)
         )
         inside &= tile.exists & has_column
-        at = dot([tile.rows[0], *cells, channel], layer.dst_strides)
+        cells = [tile.rows[0], *cells, channel]
         shape, line = (gemm.rows, gemm.columns), (1, gemm.columns)
         if gemm.swapped:
             shape, line = shape[::-1], line[::-1]
-
-        def read(name: str, source: str, dtype: str = "f32") -> str:
-            if source == "scalar":
-                return self.declare("", "y", f"tl.load({self._parameter(name, dtype)})")
-            where = (channel, has_column, line) if source == "channel" else (at, inside, shape)
-            return self.declare("", "y", f"{self._load(name, dtype, *where)}.to(tl.float32)")
-
         if isinstance(packing := gemm.packing, Split):
             scale_at = tile.matrix * layer.oc + own + packing.scales_at
-            scale = self._load("weights", "f32", scale_at, has_column, line)
+            scale = self.load(self.parameter("weights", "f32"), scale_at, has_column, line)
             x = self.declare("", "t", f"{x} * {scale}")
-        if layer.epilogue.has_bias:
-            x = self.declare("", "t", f"{x} + {read('bias', 'channel')}")
-        values = {
-            name: read(name, formula.reach, formula.dtype or "f32")
-            for name, formula in inputs(layer).items()
-        }
-        result = _converted(write_formulas(self, layer, x, values), layer.dst_dtype)
+        result = self.through_epilogue(
+            layer.epilogue, layer.results, x, cells, (inside, has_column), (shape, line)
+        )
         if gemm.copies_out:
             dst, corner = self._boxed(
                 "dst", tile.corner, tile.group * layer.oc + tile.column, gemm.columns
             )
             self.line(f"{dst}.store({corner}, {result})")
         else:
-            mask = "" if inside == ALWAYS else f", mask={inside.text(TRITON)}"
-            self.line(
-                f"tl.store({self._pointers('dst', layer.dst_dtype, at, shape)}, {result}{mask})"
-            )
+            self.store(layer.results["dst"], cells, inside, shape, result)

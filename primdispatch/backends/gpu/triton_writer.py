@@ -1,0 +1,120 @@
+"""The statements that only Triton has: blocks of pointers, and an epilogue on whole tiles."""
+
+from collections.abc import Mapping, Sequence
+
+from primdispatch.backends.gpu.dialects import TRITON
+from primdispatch.backends.gpu.epilogue import inputs, write_formulas
+from primdispatch.backends.gpu.indices import Flag, Index
+from primdispatch.backends.gpu.source import ALIGNMENT, KernelSource, Parameter, TensorMap
+from primdispatch.backends.gpu.strided import Strided
+from primdispatch.backends.gpu.writer import Writer
+from primdispatch.core.epilogue import Epilogue
+from primdispatch.core.types import integer_range
+from primdispatch.desc.dtypes import FLOATS, NUMPY_DTYPES
+from primdispatch.host.gpu import Gpu
+
+_HEADER = """\
+import triton
+import triton.language as tl
+from triton.language.extra import libdevice
+
+
+@triton.jit
+"""
+_TO_TF32 = (
+    'tl.inline_asm_elementwise("cvt.rna.tf32.f32 $0, $1;", "=r,r", [{}], tl.float32, True, 1)'
+)
+
+Block = tuple[int, int]  # the shape of a tile
+
+
+def as_factor(value: str, dtype: str) -> str:
+    """Tensor cores would truncate an f32, which biases the sums."""
+    return _TO_TF32.format(value) if dtype == "f32" else value
+
+
+def converted(value: str, dtype: str) -> str:
+    """An f32 value as that type. Integers saturate, round to even and take NaN as 0."""
+    if dtype not in FLOATS:
+        low, high = integer_range(dtype)
+        value = f"tl.minimum(tl.maximum(libdevice.float2int_rn({value}), {low}), {high})"
+    return f"{value}.to(tl.{NUMPY_DTYPES[dtype].name})"
+
+
+class TritonWriter(Writer):
+    def __init__(self, gpu: Gpu) -> None:
+        super().__init__(TRITON)
+        self._parameters: dict[str, Parameter] = {}
+        self._starts_early = gpu.overlaps_launches
+        if self._starts_early:
+            self.line("tl.extra.cuda.gdc_wait()")
+            self.line("tl.extra.cuda.gdc_launch_dependents()")
+
+    def range(self, hint: str, count: int, axis: int) -> Index:
+        """The indices along one axis of a tile."""
+        spread = ":, None" if axis == 0 else "None, :"
+        return self.counter(hint, f"tl.arange(0, {count})[{spread}]", count)
+
+    def parameter(
+        self, name: str, dtype: str, tensor_map: TensorMap | None = None, alignment: int = ALIGNMENT
+    ) -> str:
+        """An array may come twice: as a tensor map and a pointer, or as two types."""
+        spelt = f"{name}_map" if tensor_map else f"{name}_{dtype}"
+        self._parameters[spelt] = Parameter(name, dtype, tensor_map, alignment)
+        return spelt
+
+    def load(self, pointer: str, at: Index, flag: Flag, shape: Block) -> str:
+        mask = "" if flag.always else f", mask={flag.text(TRITON)}, other=0"
+        return f"tl.load({self._pointers(pointer, at, shape)}{mask})"
+
+    def read(
+        self, name: str, array: Strided, cells: Sequence[Index], flag: Flag, shape: Block
+    ) -> str:
+        pointer = self.parameter(name, array.dtype, alignment=array.alignment)
+        return self.load(pointer, array.offset(cells), flag, shape)
+
+    def store(self, dst: Strided, cells: Sequence[Index], flag: Flag, shape: Block, x: str) -> None:
+        pointer = self.parameter("dst", dst.dtype, alignment=dst.alignment)
+        mask = "" if flag.always else f", mask={flag.text(TRITON)}"
+        self.line(f"tl.store({self._pointers(pointer, dst.offset(cells), shape)}, {x}{mask})")
+
+    def through_epilogue(
+        self,
+        epilogue: Epilogue,
+        arrays: Mapping[str, Strided],
+        x: str,
+        cells: Sequence[Index],
+        flags: tuple[Flag, Flag],
+        shapes: tuple[Block, Block],
+    ) -> str:
+        """The results for the sums `x`. Flags and shapes are the tile's, and its channels'."""
+
+        def read(name: str, reach: str) -> str:
+            if reach == "scalar":
+                return self.declare("", "y", f"tl.load({self.parameter(name, 'f32')})")
+            if reach == "channel":
+                values = self.load(self.parameter(name, "f32"), cells[-1], flags[1], shapes[1])
+                return self.declare("", "y", values)
+            values = self.read(name, arrays[name], cells, flags[0], shapes[0])
+            return self.declare("", "y", f"{values}.to(tl.float32)")
+
+        if epilogue.has_bias:
+            x = self.declare("", "t", f"{x} + {read('bias', 'channel')}")
+        values = {name: read(name, formula.reach) for name, formula in inputs(epilogue).items()}
+        return converted(write_formulas(self, epilogue, x, values), arrays["dst"].dtype)
+
+    def finish(self, name: str, programs: int, warps: int, stages: int) -> KernelSource:
+        head = f"def {name}({', '.join(self._parameters)}):"
+        return KernelSource(
+            name=name,
+            dialect=TRITON,
+            text=_HEADER + "\n".join([head, *self.lines, ""]),
+            parameters=tuple(self._parameters.values()),
+            groups=programs,
+            lanes=32 * warps,
+            stages=stages,
+            starts_early=self._starts_early,
+        )
+
+    def _pointers(self, pointer: str, at: Index, shape: Block) -> str:
+        return f"tl.broadcast_to({pointer} + {self.let('at', at)}, {shape})"

@@ -1,0 +1,168 @@
+"""The group norm in three launches: the moments of blocks, those of groups, and the results."""
+
+import math
+
+import attrs
+
+from primdispatch.backends.gpu.conf import gpu_conf, streaming, strided
+from primdispatch.backends.gpu.epilogue import RunEpilogue
+from primdispatch.backends.gpu.indices import ALWAYS, Index
+from primdispatch.backends.gpu.source import ALIGNMENT, KernelSource
+from primdispatch.backends.gpu.strided import Arrays, Strided
+from primdispatch.backends.gpu.teams import BUSY_LANES, SUM, Teams, run_along
+from primdispatch.core.counting import ceil_div, round_up
+from primdispatch.core.implementation import Conf
+from primdispatch.core.problem import Views
+from primdispatch.core.program import Launch
+from primdispatch.core.strides import Shape, dense
+from primdispatch.core.types import F32
+from primdispatch.core.view import Form, View
+from primdispatch.host.gpu import Gpu
+from primdispatch.impls.on_gpu.moments import standardising
+from primdispatch.ops.group_norm import GroupNorm
+
+_BLOCK_CELLS = 256  # a block is read twice, and the second time from the cache
+_MOST_CELLS = 4  # of a work item in the last launch, which loads their factors once
+
+
+def _moments_shape(p: GroupNorm) -> Shape:
+    """For each block and channel: a first mean, and the sums of the distances and their squares."""
+    return (3, p.batch, ceil_div(p.cells, _BLOCK_CELLS), p.channels)
+
+
+def _factors_shape(p: GroupNorm) -> Shape:
+    """For each channel: a first mean, and the factor and the offset of a distance from it."""
+    return (3, p.batch, p.channels)
+
+
+def _cells_in(p: GroupNorm, block: Index) -> Index:
+    return (p.cells - block * _BLOCK_CELLS).at_most(_BLOCK_CELLS)
+
+
+@attrs.frozen
+class BlockMoments:
+    p: GroupNorm
+    src: Strided
+
+    def source(self, gpu: Gpu) -> KernelSource:
+        p, src, shape = self.p, self.src, _moments_shape(self.p)
+        run, moments = run_along(p.channels, src), Strided("f32", dense(shape))
+        teams = Teams(shape[1:], run, src._replace(strides=moments.strides[1:]))
+        steps = min(p.cells, _BLOCK_CELLS)
+        team = teams.sharing(steps, gpu, src.strides[-1] == 1).start(gpu, "block_moments")
+        k, (image, block, channel), flags = team.k, team.cells, [ALWAYS] * run
+        source, written = k.array("src", src), k.array("moments", moments, written=True)
+        count = k.let("count", _cells_in(p, block))
+
+        def values(step: Index) -> list[str]:
+            return k.read(source, src, [image, block * _BLOCK_CELLS + step, channel], flags)
+
+        def powers(step: Index) -> list[str]:
+            pairs = zip(values(step), centres, strict=True)
+            distances = [k.real("away", f"{x} - {centre}") for x, centre in pairs]
+            return distances + [f"{each} * {each}" for each in distances]
+
+        totals = team.reduced(count, SUM, run, values)
+        weight = k.real("weight", f"1.0f / {count}")
+        centres = [k.real("centre", f"{total} * {weight}") for total in totals]
+        results = centres + team.reduced(count, SUM, 2 * run, powers)
+        with k.when(team.leads):
+            for kind in range(3):
+                at = moments.offset([k.constant(kind), image, block, channel])
+                k.store(written, at, results[kind * run :][:run], flags)
+        return k.finish()
+
+
+@attrs.frozen
+class GroupFactors:
+    p: GroupNorm
+
+    def source(self, gpu: Gpu) -> KernelSource:
+        p, shape = self.p, _moments_shape(self.p)
+        moments, factors = (Strided("f32", dense(each)) for each in (shape, _factors_shape(p)))
+        width, blocks = p.channels // p.groups, shape[2]
+        teams = Teams((p.batch, p.groups), 1, Strided("f32", (p.groups, 1)))
+        team = teams.sharing(blocks * width, gpu, lie_together=False).start(gpu, "group_factors")
+        k, (image, group) = team.k, team.cells
+        source, written = k.array("moments", moments), k.array("factors", factors, written=True)
+        affine = {role: k.buffer(role, "f32") for role in p.affine}
+
+        def of_block(step: Index) -> list[str]:
+            own, block = k.split(step, {"own_channel": width, "block": blocks})
+            places = ([k.constant(kind), image, block, group * width + own] for kind in range(3))
+            count = k.real("count", f"(float)({_cells_in(p, block)})")
+            return [count, *(k.read(source, moments, cells, [ALWAYS])[0] for cells in places)]
+
+        def about_centre(step: Index) -> list[str]:
+            count, mean, distances, squares = of_block(step)
+            apart = k.real("apart", f"{mean} - {centre}")
+            moved = k.real("moved", f"{distances} + {count} * {apart}")
+            return [moved, f"({squares} + {apart} * ({distances} + {moved}))"]
+
+        steps, cells = blocks * width, p.cells * width
+        (total,) = team.reduced(steps, SUM, 1, lambda step: [" * ".join(of_block(step)[:2])])
+        centre = k.real("centre", f"{total} * {k.number(1 / cells)}")
+        distances, squares = team.reduced(steps, SUM, 2, about_centre)
+        factor, offset = standardising(k, distances, squares, cells, p.epsilon)
+        with k.when(team.exists), k.loop("own", width, team.share, team.teams.shares) as own:
+            channel = k.let("channel", group * width + own)
+            given = {role: k.load(buffer, channel, [ALWAYS])[0] for role, buffer in affine.items()}
+            scale, shift = given.get("scale", "1.0f"), given.get("shift", "0.0f")
+            results = centre, f"{factor} * {scale}", f"{offset} * {scale} + {shift}"
+            for kind, value in enumerate(results):
+                k.store(
+                    written, factors.offset([k.constant(kind), image, channel]), [value], [ALWAYS]
+                )
+        return k.finish()
+
+
+@attrs.frozen
+class Standardise:
+    p: GroupNorm
+    arrays: Arrays
+
+    def source(self, gpu: Gpu) -> KernelSource:
+        p, arrays, factors = (
+            self.p,
+            dict(self.arrays),
+            Strided("f32", dense(_factors_shape(self.p))),
+        )
+        src, run = arrays["src"], run_along(p.channels, arrays["dst"], arrays["src"])
+        each = min(_MOST_CELLS, ceil_div(p.dst_elements, run * gpu.units * BUSY_LANES))
+        apart = ceil_div(p.cells, each)
+        team = Teams((p.batch, apart, p.channels), run, arrays["dst"]).start(gpu, "group_norm")
+        k, (image, first, channel), flags = team.k, team.cells, [ALWAYS] * run
+        source, found = k.array("src", src), k.array("factors", factors)
+        epilogue = RunEpilogue(k, p.epilogue, arrays)
+        with k.when(team.exists):
+            columns = [
+                k.read(found, factors, [k.constant(n), image, channel], flags) for n in range(3)
+            ]
+            epilogue.start_run(channel, flags)
+            cells = [first + n * apart for n in range(each)]
+            runs = [k.read(source, src, [image, c, channel], [c < p.cells] * run) for c in cells]
+            for cell, values in zip(cells, runs, strict=True):
+                results = list(map("multiply_add({0} - {1}, {2}, {3})".format, values, *columns))
+                epilogue.store(results, [image, cell], cell < p.cells)
+        return k.finish()
+
+
+def init_conf(p: GroupNorm, gpu: Gpu) -> Conf:
+    moments, factors = (
+        Form.dense(shape(p), F32.dtype) for shape in (_moments_shape, _factors_shape)
+    )
+    sizes = [
+        round_up(math.prod(form.shape) * F32.itemsize, ALIGNMENT) for form in (moments, factors)
+    ]
+
+    def launches(given: Views, scratch: View) -> list[Launch]:
+        views = {"moments": scratch.holding(moments), "factors": scratch.holding(factors, sizes[0])}
+        kernels = (
+            BlockMoments(p, Strided.of(given["src"])),
+            GroupFactors(p),
+            Standardise(p, strided(given)),
+        )
+        return [Launch(kernel, {**given, **views}) for kernel in kernels]
+
+    summary = f"moments in blocks of {_BLOCK_CELLS} cells"
+    return gpu_conf(p, gpu, launches, sum(sizes), summary=summary, work=streaming(p, 3))

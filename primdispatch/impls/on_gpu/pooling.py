@@ -1,0 +1,92 @@
+"""Pooling. A work item takes a run of one output's channels; a team shares a large window."""
+
+import functools
+import itertools
+from collections.abc import Sequence
+
+import attrs
+
+from primdispatch.backends.gpu.c_writer import CWriter
+from primdispatch.backends.gpu.conf import gpu_conf, one_launch, streaming
+from primdispatch.backends.gpu.epilogue import RunEpilogue
+from primdispatch.backends.gpu.indices import ALWAYS, Index, every
+from primdispatch.backends.gpu.source import KernelSource
+from primdispatch.backends.gpu.strided import Arrays
+from primdispatch.backends.gpu.teams import MAXIMUM, SUM, Teams, folded, run_along
+from primdispatch.core.implementation import Conf
+from primdispatch.host.gpu import Gpu
+from primdispatch.ops.pooling.problem import Pooling
+
+_UNROLLED_TAPS = 27
+
+
+@attrs.frozen
+class Pool:
+    p: Pooling
+    arrays: Arrays
+
+    def source(self, gpu: Gpu) -> KernelSource:
+        p, arrays = self.p, dict(self.arrays)
+        src, how = arrays["src"], MAXIMUM if p.kind == "max" else SUM
+        run = run_along(p.channels, arrays["dst"], src)
+        teams = Teams(p.dst_shape, run, arrays["dst"])
+        team = (teams.sharing(p.taps, gpu) if p.taps > _UNROLLED_TAPS else teams).start(
+            gpu, "pooling"
+        )
+        k, (image, *outputs, channel) = team.k, team.cells
+        source, epilogue = k.array("src", src), RunEpilogue(k, p.epilogue, arrays)
+        windows = [self._window(k, axis, output) for axis, output in enumerate(outputs)]
+
+        def values_at(taps: Sequence[Index | int]) -> list[str]:
+            axes = zip(windows, taps, p.dilation, strict=True)
+            cells = [start + tap * step for (start, _), tap, step in axes]
+            ends = zip(cells, windows, strict=True)
+            inside = k.flag("inside", every((c >= 0) & (c < end) for c, (_, end) in ends))
+            values = k.read(source, src, [image, *cells, channel], [inside] * run)
+            return (
+                [k.select(inside, x, k.number(how.start)) for x in values] if how.start else values
+            )
+
+        if p.taps > _UNROLLED_TAPS:
+            sizes = dict(zip(("tap_x", "tap_y", "tap_z"), p.kernel[::-1], strict=True))
+            totals = team.reduced(
+                p.taps, how, run, lambda tap: values_at(k.split(tap, sizes)[::-1])
+            )
+        else:
+            each_tap = map(values_at, itertools.product(*map(range, p.kernel)))
+            totals = [folded(k, column, how) for column in zip(*each_tap, strict=True)]
+        if p.kind == "average":
+            depth, height, width = (self._counted(axis, *each) for axis, each in enumerate(windows))
+            share = k.real(
+                "weight", k.c.divide.format("1.0f", f"(float)({depth * height * width})")
+            )
+            totals = [k.real("mean", f"{total} * {share}") for total in totals]
+        epilogue.start_run(channel, [ALWAYS] * run)
+        epilogue.store(totals, team.cells[:-1], team.leads)
+        return k.finish()
+
+    def _window(self, k: CWriter, axis: int, output: Index) -> tuple[Index, Index]:
+        """Its first cell, which may be padding, and a cell from which on nothing is read."""
+        p, size = self.p, self.p.in_size[axis]
+        if not p.is_adaptive:
+            return k.let("start", output * p.strides[axis] - p.pad_l[axis]), k.constant(size)
+        outputs = p.out_size[axis]
+        end = ((output + 1) * size + (outputs - 1)) // outputs
+        return k.let("start", output * size // outputs), k.let("end", end)
+
+    def _counted(self, axis: int, start: Index, end: Index) -> Index:
+        """The cells along one axis that an average counts."""
+        p, step = self.p, self.p.dilation[axis]
+
+        def taps_before(cell: Index | int) -> Index:
+            return (((cell - start).at_least(0) + (step - 1)) // step).at_most(p.kernel[axis])
+
+        if p.counts_padding:
+            return taps_before(end + p.pad_r[axis])
+        return taps_before(end) - taps_before(0)
+
+
+def init_conf(p: Pooling, gpu: Gpu) -> Conf:
+    summary = "a team shares each window" if p.taps > _UNROLLED_TAPS else "taps unrolled"
+    launcher = one_launch(functools.partial(Pool, p))
+    return gpu_conf(p, gpu, launcher, summary=summary, work=streaming(p))

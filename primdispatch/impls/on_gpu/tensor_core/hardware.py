@@ -1,0 +1,24 @@
+"""What every kernel on tensor cores needs."""
+
+from collections.abc import Iterator
+
+from primdispatch.core.reason import Reason, unsupported
+from primdispatch.host.gpu import Gpu
+
+FLOATS = ("f16", "bf16", "f32")
+LONGEST_SUM = 1 << 16  # without subtotals, longer ones drift past 1e-3
+
+
+def refusals(gpu: Gpu, dtype: str, fpmath: str) -> Iterator[Reason]:
+    if gpu.capability < 80:
+        message = f"compute capability is {gpu.capability / 10}, want 8.0 or more"
+        yield unsupported("capability", gpu.capability / 10, 8.0, message=message)
+    if not gpu.has_triton:
+        message = "tensor-core kernels need Triton, which is not installed"
+        fix = "install primdispatch with its [cuda] extra"
+        yield unsupported("extra", None, "triton", message=message, fix=fix)
+    if dtype not in FLOATS:
+        yield unsupported("src_dtype", dtype, " or ".join(FLOATS))
+    if dtype == "f32" and fpmath == "strict":
+        message = "tensor cores round f32 to tf32, which fpmath='strict' forbids"
+        yield unsupported("fpmath", fpmath, "tf32", message=message, fix="pass fpmath='tf32'")
