@@ -1,4 +1,4 @@
-"""Race the CUDA engine against cuDNN and PyTorch, in f16: python benchmarks/gpu.py [SUITE...]
+"""Race CUDA layers against cuDNN, and time whole networks: python benchmarks/gpu.py [SUITE...]
 
 It needs the `cuda` extra and PyTorch with CUDA. docs/gpu.md has the method and the figures.
 """
@@ -11,14 +11,14 @@ import time
 from typing import NamedTuple
 
 import torch
-from gpu_networks import NETWORKS, Eager, Ours
+from gpu_networks import NETWORKS, Ours, Reference
 from torch.nn import functional
 
 import primdispatch as pdx
 
 ROTATED_BYTES = 200e6  # four times an H100's L2, so that data comes from memory
 ROUNDS = 7
-NETWORK_BATCHES, NETWORK_CALLS, NETWORK_TOLERANCE = (1, 32), 8, 1e-2
+NETWORK_BATCHES, NETWORK_CALLS, NETWORK_TOLERANCE = (1, 32), 8, 3e-3
 
 
 class Layer(NamedTuple):
@@ -167,25 +167,24 @@ def race_layers(name):
 
 
 def race_network(network, batch, shows_layers):
-    """Our plain calls, ours in the caller's graph, and eager PyTorch in one."""
+    """Plain calls, each of which replays our graph, and the same calls in one of PyTorch's."""
     shape = (batch, 3, NETWORKS[network], NETWORKS[network])
     sources = [random(*shape, dtype=torch.float16) for _ in range(NETWORK_CALLS)]
     ours = pdx.plan(functools.partial(Ours().run, network), sources[0])
-    eager = functools.partial(Eager(torch.float16).run, network)
-    exact = Eager(torch.float32).run(network, sources[0][-2:].float())
-    errors = [float((f(sources[0])[-2:] - exact).norm() / exact.norm()) for f in (ours, eager)]
-    if not errors[0] <= NETWORK_TOLERANCE:
-        raise SystemExit(f"{network.__name__} is wrong: relative error {errors[0]:.2g}")
+    with torch.backends.cudnn.flags(enabled=True, benchmark=False, allow_tf32=False):
+        exact = Reference().run(network, sources[0][-2:].float())
+    error = float((ours(sources[0])[-2:] - exact).norm() / exact.norm())
+    if not error <= NETWORK_TOLERANCE:
+        raise SystemExit(f"{network.__name__} is wrong: relative error {error:.2g}")
 
     def calls():
         for x in sources:
             ours(x)
 
-    graphs = [captured(function, sources) for function in (ours, eager)]
-    runs = {"calls": calls, "ours": graphs[0][0].replay, "eager": graphs[1][0].replay}
-    times = [*in_turns(runs, NETWORK_CALLS).values(), host_microseconds(ours, sources[0], 20)]
-    cells = "".join(f"{each:10.1f}" for each in times) + "".join(f"{e:9.1e}" for e in errors)
-    print(f"{f'{network.__name__}, batch {batch}':<28}{cells}", flush=True)
+    graph, _results = captured(ours, sources)
+    times = in_turns({"calls": calls, "captured": graph.replay}, NETWORK_CALLS).values()
+    cells = "".join(f"{t:10.1f}" for t in (*times, host_microseconds(ours, sources[0], 20)))
+    print(f"{f'{network.__name__}, batch {batch}':<28}{cells}{error:10.1e}", flush=True)
     if shows_layers:
         print(ours.profile(sources[0]), end="\n\n")
 
@@ -208,8 +207,8 @@ def main():
         if name in SUITES:
             race_layers(name)
             continue
-        heads = "".join(f"{head:>10}" for head in ("calls", "captured", "PyTorch", "in Python"))
-        print(f"\n{name:<28}{heads}{'errors of both':>18}")
+        heads = "".join(f"{head:>10}" for head in ("calls", "captured", "in Python", "error"))
+        print(f"\n{name:<28}{heads}")
         for network in [networks[name.partition(":")[2]]] if ":" in name else NETWORKS:
             for batch in NETWORK_BATCHES:
                 race_network(network, batch, arguments.layers)

@@ -1,4 +1,4 @@
-"""Whole networks for gpu.py. Each is written once, for `plan` and for PyTorch."""
+"""Whole f16 networks for gpu.py. Each is written once, for `plan` and for PyTorch."""
 
 import numpy as np
 import scipy.special
@@ -33,11 +33,8 @@ class Ours:
         """A convolution, a batch norm and an activation."""
         w = self.parameter(outputs, int(x.shape[1]) // groups, taps, taps)
         scale, shift = (self.parameter(outputs, mean=mean, spread=0.1) for mean in (1, 0.1))
-        return self.act(self.normed_conv(x, w, scale, shift, stride, taps // 2, groups), act)
-
-    def normed_conv(self, x, w, scale, shift, stride, padding, groups):
-        y = pdx.conv(x, w, stride=stride, padding=padding, groups=groups)
-        return y * scale[:, None, None] + shift[:, None, None]
+        y = self.conv2d(x, w, stride=stride, padding=taps // 2, groups=groups)
+        return self.act(y * scale[:, None, None] + shift[:, None, None], act)
 
     def conv(self, x, outputs, taps=1):
         w, bias = self.parameter(outputs, int(x.shape[1]), taps, taps), self.bias(outputs)
@@ -72,21 +69,11 @@ class Ours:
     layer_norm, attention, join = map(staticmethod, (pdx.layer_norm, pdx.attention, np.concatenate))
 
 
-class Eager(Ours):
-    """The same in PyTorch, channels-last. A batch norm is folded into the weights beforehand."""
-
-    def __init__(self, dtype):
-        super().__init__()
-        self._dtype, self._folded = dtype, {}
+class Reference(Ours):
+    """The same in PyTorch and f32, to check the results."""
 
     def placed(self, values):
-        tensor = torch.from_numpy(values).to("cuda", self._dtype)
-        return tensor.contiguous(memory_format=torch.channels_last) if tensor.ndim == 4 else tensor
-
-    def normed_conv(self, x, w, scale, shift, stride, padding, groups):
-        if w not in self._folded:
-            self._folded[w] = w * scale[:, None, None, None]
-        return functional.conv2d(x, self._folded[w], shift, stride, padding, 1, groups)
+        return torch.from_numpy(values).to("cuda", torch.float32)
 
     def act(self, x, name):
         return getattr(functional, name)(x) if name else x

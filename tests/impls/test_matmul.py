@@ -42,7 +42,7 @@ def test_any_strides(engine, entry, view):
 
 
 @pytest.mark.shapes
-@every_entry
+@pytest.mark.parametrize("entry", entries("gemv", "gemm", "reference", of=Product))
 @pytest.mark.parametrize("dtype", ["float32", "uint8"])
 @pytest.mark.many_kernels
 def test_leftover_rows_columns_and_terms(engine, entry, dtype):

@@ -140,6 +140,8 @@ def _with_cupy(function):
         return value.get(order="A") if isinstance(value, cupy.ndarray) else value
 
     def wrapped(*arguments, **keywords):
+        if keywords.get("engine") == "cpu":
+            return function(*arguments, **keywords)
         moved = {}
 
         def to_device(value):

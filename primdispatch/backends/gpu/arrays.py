@@ -48,6 +48,12 @@ class DeviceArray:
         """The bytes by which it misses the alignment that kernels like."""
         return self.buffer.address % ALIGNMENT
 
+    @property
+    def slot(self) -> Buffer:
+        """Its memory as a program's argument, whose view starts `offset` bytes further on."""
+        excess = self.buffer.address % ALIGNMENT
+        return self.buffer.at(-excess) if excess else self.buffer
+
     def to_host(self) -> Array:
         """The values, once they are there. All the memory that they are spread over is copied."""
         if not self.size:

@@ -54,14 +54,16 @@ class Launches:
             self._rebind(replay, slots)
         else:
             orders: list[Order] = [
-                (kernel, [_place(view, slots) for view in views])
-                for kernel, views in zip(self._kernels, self._views, strict=True)
+                (kernel, self._buffers(index, slots)) for index, kernel in enumerate(self._kernels)
             ]
             if replays is None or not (graph := queue.graph(orders)):
                 queue.launch(orders)
                 return
             replay = replays[self] = Replay(graph, [slot.address for slot in slots])
         queue.replay(replay.graph)
+
+    def _buffers(self, index: int, slots: Sequence[Buffer]) -> list[Buffer]:
+        return [_place(view, slots) for view in self._views[index]]
 
     def _rebind(self, replay: Replay, slots: Sequence[Buffer]) -> None:
         starts, stale = replay.starts, set[int]()
@@ -71,7 +73,7 @@ class Launches:
                 stale |= users
         if stale:
             for index in stale:
-                replay.graph.rebind(index, [_place(view, slots) for view in self._views[index]])
+                replay.graph.rebind(index, self._buffers(index, slots))
             replay.starts = [slot.address for slot in slots]
 
 

@@ -84,7 +84,8 @@ class CudaDevice:
     def queue(self, like: Any = None) -> "_Queue":
         torch = sys.modules.get("torch")
         if torch is not None and isinstance(like, torch.Tensor):
-            return _TorchQueue(self, torch.cuda.current_stream(self.number).cuda_stream)
+            # As Triton asks for it: `current_stream` builds an object, which takes far longer.
+            return _TorchQueue(self, torch._C._cuda_getCurrentRawStream(self.number))
         kind = _Queue if like is None or isinstance(like, cupy.ndarray) else _ForeignQueue
         return kind(self, cupy.cuda.get_current_stream(self.number).ptr)
 
@@ -165,9 +166,9 @@ class _Queue:
         self._call(driver.cuGraphLaunch, graph.executable)
 
     def is_captured(self) -> bool:
-        if not self.stream:  # the default stream cannot be
-            return False
-        return bool(self._call(driver.cuStreamIsCapturing))
+        if self.stream > driver.CU_STREAM_PER_THREAD:  # a real handle, which knows its context
+            return bool(call(driver.cuStreamIsCapturing, self.stream))
+        return bool(self.stream and self._call(driver.cuStreamIsCapturing))
 
     def wait_for(self, other: Queue) -> None:
         with self.device.context:

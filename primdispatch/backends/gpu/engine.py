@@ -25,6 +25,7 @@ from primdispatch.desc.memory import Packing
 from primdispatch.ops.weights import Prepared
 
 _COPY_LANES = 256
+_NO_MEMORY = Buffer(None)
 
 
 @attrs.frozen
@@ -68,7 +69,7 @@ class GpuEngine:
         split, nbytes = program.scratch_bytes, program.scratch_bytes + program.arena_bytes
 
         def give(queue: Queue, memory: Buffer, arrays: Sequence[Any], replays: Any) -> None:
-            slots = [memory, memory.at(split), *[a.buffer.at(-a.offset) for a in arrays]]
+            slots = [memory, memory.at(split), *[array.slot for array in arrays]]
             for command in commands:
                 command(queue, slots, replays)
 
@@ -82,7 +83,7 @@ class GpuEngine:
                 with workspace.lock:
                     give(queue, workspace.memory(queue, nbytes), arrays, workspace.replays)
             else:
-                memory = queue.allocate(nbytes) if nbytes else Buffer(None)
+                memory = queue.allocate(nbytes) if nbytes else _NO_MEMORY
                 if lender:
                     lender.pin(commands, None if queue.reserves_captured else memory)
                 give(queue, memory, arrays, None)

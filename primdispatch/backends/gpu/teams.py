@@ -22,6 +22,7 @@ BUSY_LANES = 1024  # on each unit, to hide the latency of memory
 _LANES, _MOST_LANES = 128, 256
 _LONGEST_RUN = 8
 _LINE_BYTES, _SECTOR_BYTES = 128, 32  # the most and the least that one request to memory moves
+_FEWEST_MEMBERS, _MOST_MEMBERS = 32, 128  # of interleaved teams that fill a work group
 _STEPS_OF_A_LAUNCH = 32  # a work item's loads that take as long, four at a time
 _RADIX = 8  # values that a work item combines between two barriers
 
@@ -45,10 +46,10 @@ def run_along(count: int, *arrays: Strided) -> int:
 
 def parts_for(teams: int, steps: int, gpu: Gpu) -> int:
     """Into how many parts to cut the steps of so few teams, where that is worth another launch."""
-    if steps <= _STEPS_OF_A_LAUNCH * _MOST_LANES // 2:
+    if steps <= _STEPS_OF_A_LAUNCH * _MOST_MEMBERS:
         return 1
-    wanted = ceil_div(gpu.units * BUSY_LANES, max(teams, 1) * _MOST_LANES // 2)
-    return min(wanted, ceil_div(steps, 2 * _MOST_LANES))
+    wanted = ceil_div(gpu.units * BUSY_LANES, max(teams, 1) * _FEWEST_MEMBERS)
+    return min(wanted, ceil_div(steps, _MOST_LANES))
 
 
 @attrs.frozen

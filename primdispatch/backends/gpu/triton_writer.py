@@ -45,6 +45,7 @@ class TritonWriter(Writer):
     def __init__(self, gpu: Gpu) -> None:
         super().__init__(TRITON)
         self._parameters: dict[str, Parameter] = {}
+        self._constants: dict[str, str] = {}
         self._starts_early = gpu.overlaps_launches
         if self._starts_early:
             self.line("tl.extra.cuda.gdc_wait()")
@@ -78,29 +79,36 @@ class TritonWriter(Writer):
         mask = "" if flag.always else f", mask={flag.text(TRITON)}"
         self.line(f"tl.store({self._pointers(pointer, dst.offset(cells), shape)}, {x}{mask})")
 
+    def load_constants(self, epilogue: Epilogue, channel: Index, flag: Flag, shape: Block) -> None:
+        """Reads the operands that all rows share. Call it before `through_epilogue`."""
+        reaches = {name: formula.reach for name, formula in inputs(epilogue).items()}
+        for name, reach in (reaches | ({"bias": "channel"} if epilogue.has_bias else {})).items():
+            if reach == "scalar":
+                values = f"tl.load({self.parameter(name, 'f32')})"
+            elif reach == "channel":
+                values = self.load(self.parameter(name, "f32"), channel, flag, shape)
+            else:
+                continue
+            self._constants[name] = self.declare("", "y", values)
+
     def through_epilogue(
         self,
         epilogue: Epilogue,
         arrays: Mapping[str, Strided],
         x: str,
         cells: Sequence[Index],
-        flags: tuple[Flag, Flag],
-        shapes: tuple[Block, Block],
+        flag: Flag,
+        shape: Block,
     ) -> str:
-        """The results for the sums `x`. Flags and shapes are the tile's, and its channels'."""
+        """The results for the sums `x`, in the destination's type."""
 
-        def read(name: str, reach: str) -> str:
-            if reach == "scalar":
-                return self.declare("", "y", f"tl.load({self.parameter(name, 'f32')})")
-            if reach == "channel":
-                values = self.load(self.parameter(name, "f32"), cells[-1], flags[1], shapes[1])
-                return self.declare("", "y", values)
-            values = self.read(name, arrays[name], cells, flags[0], shapes[0])
+        def read(name: str) -> str:
+            values = self.read(name, arrays[name], cells, flag, shape)
             return self.declare("", "y", f"{values}.to(tl.float32)")
 
         if epilogue.has_bias:
-            x = self.declare("", "t", f"{x} + {read('bias', 'channel')}")
-        values = {name: read(name, formula.reach) for name, formula in inputs(epilogue).items()}
+            x = self.declare("", "t", f"{x} + {self._constants['bias']}")
+        values = {name: self._constants.get(name) or read(name) for name in inputs(epilogue)}
         return converted(write_formulas(self, epilogue, x, values), arrays["dst"].dtype)
 
     def finish(self, name: str, programs: int, warps: int, stages: int) -> KernelSource:

@@ -84,8 +84,8 @@ class TritonAttention:
             has_query & has_channel,
             (rows, channels),
         )
-        flags, shapes = (exists, has_channel), (shape, (1, channels))
-        x = k.through_epilogue(p.epilogue, arrays, x, cells, flags, shapes)
+        k.load_constants(p.epilogue, channel, has_channel, (1, channels))
+        x = k.through_epilogue(p.epilogue, arrays, x, cells, exists, shape)
         k.store(arrays["dst"], cells, exists, shape, x)
         return k.finish("attention", math.prod(counts.values()), blocking.warps, blocking.stages)
 

@@ -16,6 +16,7 @@ HOPPER = 90
 # Tensor cores truncate as they add, so each term can cost this share of the sum. Hopper cuts 16
 # products to 25 bits below the sum's first, and then their sum to 23. Ampere cuts 8 to 24 bits.
 _HOPPER_LOSS, _AMPERE_LOSS = 2**-25 + 2**-23 / 16, 2**-24 + 2**-23 / 8
+_WARPS_AT_ONCE = 8  # on a multiprocessor, however many registers they take
 _SUBTOTALS_LOSS = 4e-6  # set aside for adding them up
 
 
@@ -151,3 +152,8 @@ class ImplicitGemm:
     @property
     def programs(self) -> int:
         return min(self.resident or self.tiles, self.tiles)
+
+    @property
+    def is_one_wave(self) -> bool:
+        """Whether all tiles run at once, so that nothing hides a wait, and registers are spare."""
+        return self.programs == self.tiles <= _WARPS_AT_ONCE // self.warps * self.gpu.units

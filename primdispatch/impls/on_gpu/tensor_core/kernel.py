@@ -14,7 +14,7 @@ from primdispatch.backends.gpu.indices import Flag, Index, dot, every
 from primdispatch.backends.gpu.layer import Layer
 from primdispatch.backends.gpu.source import KernelSource, TensorMap
 from primdispatch.backends.gpu.split import PARTS, Split
-from primdispatch.backends.gpu.triton_writer import TritonWriter, as_factor
+from primdispatch.backends.gpu.triton_writer import Block, TritonWriter, as_factor
 from primdispatch.host.gpu import Gpu
 from primdispatch.impls.on_gpu.tensor_core.gemm import ImplicitGemm
 from primdispatch.impls.on_gpu.tensor_core.runs import Run, write_runs
@@ -28,7 +28,10 @@ class TritonKernel:
     def source(self, gpu: Gpu) -> KernelSource:
         gemm = attrs.evolve(self.gemm, layer=self.layer)
         k = _GemmWriter(gemm)
-        write_runs(k, gemm, k.has_low_parts(), k.write_products, k.write_epilogue)
+        program = k.counter("program", "tl.program_id(0)", gemm.programs)
+        if gemm.is_one_wave:
+            k.write_constants(program)
+        write_runs(k, gemm, program, k.has_low_parts(), k.write_products, k.write_epilogue)
         return k.finish("tensor_core", gemm.programs, gemm.warps, gemm.stages)
 
 
@@ -40,6 +43,16 @@ class _Tile(NamedTuple):
     group: Index
     matrix: Index  # of the weights
     phases: list[Index]
+
+
+class _Columns(NamedTuple):
+    """Those of a tile."""
+
+    own: Index  # each one's channel in its group
+    channel: Index
+    stacked: list[Index]  # its phases, the width's first
+    exist: Flag
+    shape: Block
 
 
 class _GemmWriter(TritonWriter):
@@ -185,16 +198,31 @@ class _GemmWriter(TritonWriter):
         b = self.load(weights, at, column < gemm.all_columns, (gemm.columns, gemm.depth))
         return self.declare("", "b", as_factor(b, dtype))
 
+    def _columns(self, tile: _Tile) -> _Columns:
+        gemm, layer = self._gemm, self._layer
+        lane = self.range("lane", gemm.columns, 0 if gemm.swapped else 1)
+        column = self.let("column", tile.column + lane)
+        sizes = {f"stack_{a}": n for a, n in zip("xyz", gemm.stacks[::-1], strict=True)}
+        own, *stacked = self.split(column, {"own_channel": layer.oc, **sizes})
+        return _Columns(
+            own,
+            self.let("channel", tile.group * layer.oc + own),
+            stacked,
+            self.flag("has_column", column < gemm.all_columns),
+            (gemm.columns, 1) if gemm.swapped else (1, gemm.columns),
+        )
+
+    def write_constants(self, number: Index) -> None:
+        """Before the products, they arrive while those run."""
+        columns = self._columns(self._locate(number, 0))
+        self.load_constants(self._layer.epilogue, columns.channel, columns.exist, columns.shape)
+
     def write_epilogue(self, number: Index, x: str) -> None:
         gemm, layer = self._gemm, self._layer
         tile = self._locate(number, row_axis=1 if gemm.swapped else 0)
-        column = self.let(
-            "column", tile.column + self.range("lane", gemm.columns, 0 if gemm.swapped else 1)
-        )
-        has_column = self.flag("has_column", column < gemm.all_columns)
-        sizes = {f"stack_{a}": n for a, n in zip("xyz", gemm.stacks[::-1], strict=True)}
-        own, *stacked = self.split(column, {"own_channel": layer.oc, **sizes})
-        channel = self.let("channel", tile.group * layer.oc + own)
+        own, channel, stacked, has_column, line = self._columns(tile)
+        if not gemm.is_one_wave:
+            self.load_constants(layer.epilogue, channel, has_column, line)
         cells = []
         for index, (axis, stack) in enumerate(zip(layer.axes, gemm.stacks, strict=True)):
             position = tile.rows[1 + index]
@@ -208,16 +236,12 @@ class _GemmWriter(TritonWriter):
         )
         inside &= tile.exists & has_column
         cells = [tile.rows[0], *cells, channel]
-        shape, line = (gemm.rows, gemm.columns), (1, gemm.columns)
-        if gemm.swapped:
-            shape, line = shape[::-1], line[::-1]
+        shape = (gemm.columns, gemm.rows) if gemm.swapped else (gemm.rows, gemm.columns)
         if isinstance(packing := gemm.packing, Split):
             scale_at = tile.matrix * layer.oc + own + packing.scales_at
             scale = self.load(self.parameter("weights", "f32"), scale_at, has_column, line)
             x = self.declare("", "t", f"{x} * {scale}")
-        result = self.through_epilogue(
-            layer.epilogue, layer.results, x, cells, (inside, has_column), (shape, line)
-        )
+        result = self.through_epilogue(layer.epilogue, layer.results, x, cells, inside, shape)
         if gemm.copies_out:
             dst, corner = self._boxed(
                 "dst", tile.corner, tile.group * layer.oc + tile.column, gemm.columns

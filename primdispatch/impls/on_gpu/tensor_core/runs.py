@@ -29,13 +29,13 @@ class Run(NamedTuple):
 def write_runs(
     k: Writer,
     gemm: ImplicitGemm,
+    first: Index,
     has_low_parts: Index,
     write_products: Callable[[Run], None],
     write_epilogue: Callable[[Index, str], None],
 ) -> None:
-    """`write_epilogue` gets a tile, and the name of its sums."""
+    """The program starts at the tile `first`. `write_epilogue` gets a tile, and its sums' name."""
     programs, zero = gemm.programs, k.constant(0)
-    first = k.counter("program", "tl.program_id(0)", programs)
     shape = (gemm.columns, gemm.rows) if gemm.swapped else (gemm.rows, gemm.columns)
     zeros = f"tl.zeros({shape}, tl.float32)"
     if gemm.accumulators == 1:
