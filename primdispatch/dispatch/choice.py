@@ -93,10 +93,8 @@ def choose(p: Problem, attr: Attr) -> Choice:
 def choose_like(p: Problem, attr: Attr, earlier: Choice) -> Choice | None:
     """The entry of an earlier choice, for a like problem, without asking the others.
 
-    It keeps that choice's report. None if the entry refuses, or timings are to decide.
+    It keeps that choice's report. None if the entry refuses.
     """
-    if attr.heuristics == "measure":
-        return None
     (candidate,) = walk.ask_all(p, attr, only=earlier.primitive.impl)
     if candidate.reasons or not candidate.primitive:
         return None

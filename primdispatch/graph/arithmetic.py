@@ -15,7 +15,7 @@ from primdispatch.graph.constants import constant
 from primdispatch.graph.nodes import Node, Unsupported
 from primdispatch.graph.sizes import Dim
 
-_POWERS: dict[float, Callable[[Node], Node]] = {
+POWERS: dict[float, Callable[[Node], Node]] = {
     1: lambda x: x,
     2: lambda x: unary(x, "square"),
     3: lambda x: binary("mul", unary(x, "square"), x),
@@ -34,6 +34,8 @@ def require_floats(what: str, *nodes: Node) -> None:
 def unary(x: Node, name: str, alpha: float | None = None, beta: float | None = None) -> Node:
     """The arguments after `x` are those of `Eltwise`."""
     require_floats(name, x)
+    if x.op == "broadcast":
+        return views.broadcast(unary(x.src, name, alpha, beta), x.shape)
     return Node("elementwise", {"src": x}, x.shape, x.dtype, post_ops=(Eltwise(name, alpha, beta),))
 
 
@@ -48,15 +50,18 @@ def binary(op: str, a: Any, b: Any, dtype: Dtype | None = None) -> Node:
     if op in ("add", "mul", "min", "max") and a.is_known:
         a, b = b, a
     shape = views.broadcast_shapes(a.shape, b.shape)
+    if "broadcast" in (a.op, b.op):  # equal values are computed once
+        a, b = (each.src if each.op == "broadcast" else each for each in (a, b))
+        return views.broadcast(binary(op, a, b, dtype), shape)
     inputs = {"src": views.with_axes(a, len(shape)), "operand0": views.with_axes(b, len(shape))}
     return Node("elementwise", inputs, shape, dtype, post_ops=(Binary(op),))
 
 
 def power(x: Node, exponent: float) -> Node:
-    if exponent not in _POWERS:
+    if exponent not in POWERS:
         raise Unsupported(f"no primitive takes the power {exponent}")
     require_floats("a power", x)
-    return _POWERS[exponent](x)
+    return POWERS[exponent](x)
 
 
 def convert(x: Node, dtype: Dtype) -> Node:
@@ -105,14 +110,16 @@ def host(
     dtype: Dtype,
     arguments: Sequence[Any] = (),
     reason: str = "it has no primitive",
+    is_pure: bool = True,
 ) -> Node:
-    """A step inside the program that calls `function(*arrays, *arguments)`, which must be pure.
+    """A step inside the program that calls `function(*arrays, *arguments)`.
 
-    The arguments may hold sizes. The arrays have any strides, and last only for the call.
+    The arguments may hold sizes. The arrays have any strides, and last only for the call. A pure
+    function of known nodes is called ahead of the runs.
     """
     named = {f"input{index}": each for index, each in enumerate(inputs)}
     keywords = {"function": function, "arguments": tuple(arguments), "reason": reason}
-    return Node("host", named, tuple(shape), np.dtype(dtype), keywords)
+    return Node("host", named, tuple(shape), np.dtype(dtype), keywords | {"is_pure": is_pure})
 
 
 def where(condition: Node, then: Node, otherwise: Node) -> Node:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import numpy as np
@@ -15,7 +15,7 @@ from primdispatch.core.types import converted
 from primdispatch.desc.attr import Attr
 from primdispatch.desc.dtypes import Array
 from primdispatch.graph.nodes import Node
-from primdispatch.graph.sizes import Dim, Size, Values, fixed, hinted, resolved, tape_of
+from primdispatch.graph.sizes import Dim, Size, Values, fixed, hinted, resolved, settled, tape_of
 
 _KEYED_BY_VALUE = 64  # elements; larger arrays go by their identity
 _NUMPY_PADDING = {"zeros": "constant", "replicate": "edge", "circular": "wrap"}
@@ -30,6 +30,14 @@ def constant(value: Any, dtype: Any = None) -> Node:
         return computed(lambda number: np.asarray(number, dtype), value)
     array = np.asarray(value, dtype)
     return Node("constant", {}, array.shape, array.dtype, {"array": array}, origins=())
+
+
+def of_sizes(numbers: Sequence[Dim], shape: tuple[int, ...], dtype: Any) -> Node:
+    """A small array of numbers, among which there may be sizes. `elements` gives them back."""
+    numbers = tuple(map(settled, numbers))
+    if tape_of(numbers) is None:
+        return constant(np.array(numbers, dtype).reshape(shape))
+    return Node("sizes", {}, shape, np.dtype(dtype), {"numbers": numbers}, origins=())
 
 
 def computed(function: Callable[..., Any], *arguments: Any) -> Node:
@@ -49,6 +57,8 @@ def elements(node: Node) -> list[Dim]:
     """The numbers of a small node that is known."""
     if node.tape is None:
         return list(evaluate(node).ravel().tolist())
+    if node.op == "sizes":
+        return list(map(settled, node.keywords["numbers"]))
     flat = node.tape.apply(lambda array: array.ravel().tolist(), node)
     return [node.tape.apply(operator.getitem, flat, index) for index in range(fixed(node.size))]
 
@@ -91,26 +101,38 @@ class _Identity:
 
 def evaluate(node: Node, values: Values = (), found: dict[Node, Array] | None = None) -> Array:
     """`found` has the arrays of nodes that were evaluated before, and gains this one's."""
-    found = {} if found is None else found
-    if node not in found:
-        inputs = {role: evaluate(each, values, found) for role, each in node.inputs.items()}
-        shape, keywords = resolved((node.shape, node.keywords), values)
-        with np.errstate(all="ignore"):
-            result = np.asarray(_result(node, shape, keywords, inputs))
-            found[node] = converted(result, node.dtype)
-    return found[node]
+    if node.op == "constant" and node.tape is None:
+        return np.asarray(node.keywords["array"])
+    with np.errstate(all="ignore"):
+        return _evaluated(node, values, {} if found is None else found)
 
 
-def _result(node: Node, shape: Any, keywords: dict[str, Any], inputs: dict[str, Array]) -> Any:
+def _evaluated(node: Node, values: Values, found: dict[Node, Array]) -> Array:
+    if (result := found.get(node)) is None:
+        inputs = {role: _evaluated(each, values, found) for role, each in node.inputs.items()}
+        shape, keywords = node.shape, node.keywords
+        if node.tape:
+            shape, keywords = resolved(shape, values), keywords and resolved(keywords, values)
+        result = np.asarray(result_of(node, shape, keywords, inputs))
+        found[node] = result = (
+            result if result.dtype == node.dtype else converted(result, node.dtype)
+        )
+    return result
+
+
+def result_of(node: Node, shape: Any, keywords: dict[str, Any], inputs: dict[str, Array]) -> Any:
+    """The node's values from those of its inputs, in any type."""
     match node.op:
         case "constant":
             return keywords["array"]
+        case "sizes":
+            return np.array(keywords["numbers"], node.dtype).reshape(shape)
         case "reshape":
             return inputs["src"].reshape(shape)
         case "transpose":
             return inputs["src"].transpose(keywords["order"])
         case "slice":
-            return inputs["src"][index_of(keywords, shape)]
+            return inputs["src"][_index_of(keywords, shape)]
         case "broadcast":
             return np.broadcast_to(inputs["src"], shape)
         case "concatenate":
@@ -130,7 +152,7 @@ def _result(node: Node, shape: Any, keywords: dict[str, Any], inputs: dict[str, 
     return np.broadcast_to(chain(node, inputs), shape)
 
 
-def index_of(keywords: dict[str, Any], shape: tuple[int, ...]) -> tuple[slice, ...]:
+def _index_of(keywords: dict[str, Any], shape: tuple[int, ...]) -> tuple[slice, ...]:
     """That of a slice node."""
     start, step, axis = keywords["start"], keywords["step"], keywords["axis"]
     stop = start + shape[axis] * step

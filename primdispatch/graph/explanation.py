@@ -14,7 +14,7 @@ from primdispatch.dispatch.choice import Choice
 from primdispatch.dispatch.entries import widest_isa
 from primdispatch.dispatch.report import Report
 from primdispatch.dispatch.walk import threads_of
-from primdispatch.graph.nodes import Node
+from primdispatch.graph.nodes import Node, is_copy
 from primdispatch.ops.window import by
 from primdispatch.tuning.peak import peak_for
 from primdispatch.units import counted, duration
@@ -39,6 +39,7 @@ class Row:
     is_measured: bool = False  # else `seconds` is an estimate
     share: float = 0.0  # of the whole network's time
     peak_share: float | None = None  # of the machine's best rate, where it was measured
+    names: tuple[str, ...] = ()  # of all the model's nodes that it stands for
 
 
 def outside(name: str, operations: Iterable[str], reason: str, shape: tuple[int, ...] = ()) -> Row:
@@ -51,15 +52,14 @@ def row_of(node: Node, shape: tuple[int, ...], outcome: Choice | str) -> Row:
     """It is named after the first of the node's origins."""
     name = node.origins[0].name if node.origins else ""
     operations = tuple(each.operation for each in node.origins) or ("copy",)
+    names = tuple(each.name for each in node.origins)
     if isinstance(outcome, str):
-        return outside(name, operations, outcome, shape)
+        return attrs.evolve(outside(name, operations, outcome, shape), names=names)
     primitive = outcome.primitive
-    if node.op == "elementwise" and not node.post_ops and node.dtype == node.src.dtype:
+    if is_copy(node):
         operations = ("copy",)
-    flops = primitive.problem.flops
-    return Row(
-        name, operations, primitive.impl, outcome.report, None, shape, flops, outcome.seconds
-    )
+    work = (primitive.problem.flops, outcome.seconds)
+    return Row(name, operations, primitive.impl, outcome.report, None, shape, *work, names=names)
 
 
 @attrs.frozen(repr=False)
@@ -128,9 +128,7 @@ class Explanation(render.Printable):
             lines.append([("  ".join(parts), "quiet" if cells is table[0] else "")])
         if rest := [row for group in groups[_SHOWN_ROWS:] for row in group]:
             share = sum(row.share for row in rest)
-            lines.append(
-                [(f"and {len(rest):,} smaller, with {share:.0%}; all are in .layers", "quiet")]
-            )
+            lines.append([(f"and {len(rest):,} smaller, with {share:.0%}", "quiet")])
         total = duration(self.seconds) if is_measured else f"~{duration(self.seconds)}"
         lines.append([(f"Total: {counted(len(self.layers), 'layer')}, {total}", "")])
         return lines + [[(text, "fix")] for text in self.advice()]

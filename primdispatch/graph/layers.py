@@ -112,16 +112,16 @@ def conv(
 def matmul(a: Node, b: Node) -> Node:
     """With `numpy.matmul`'s shapes."""
     dtype = _product_type("a matmul", a, b)
-    if not (a.ndim and b.ndim) or a.shape[-1] != b.shape[max(b.ndim - 2, 0)]:
-        raise InvalidArguments(f"{a.shape} and {b.shape} cannot be multiplied")
-    rows, columns = a.shape[-2:-1], b.shape[-1:] if b.ndim > 1 else ()
-    batch = views.broadcast_shapes(a.shape[:-2], b.shape[:-2])
-    inputs = {
-        "src": views.with_axes(a, 2),
-        "weights": b if columns else views.reshape(b, (*b.shape, 1)),
-    }
-    product = Node("matmul", inputs, (*batch, *(rows or (1,)), *(columns or (1,))), dtype)
-    return views.reshape(product, (*batch, *rows, *columns))
+    shape = matmul_shape(a.shape, b.shape)
+    a, b = views.with_axes(a, 2), b if b.ndim > 1 else views.reshape(b, (*b.shape, 1))
+    product = Node("matmul", {"src": a, "weights": b}, matmul_shape(a.shape, b.shape), dtype)
+    return views.reshape(product, shape)
+
+
+def matmul_shape(a: Dims, b: Dims) -> Dims:
+    if not (a and b) or a[-1] != b[max(len(b) - 2, 0)]:
+        raise InvalidArguments(f"{a} and {b} cannot be multiplied")
+    return (*views.broadcast_shapes(a[:-2], b[:-2]), *a[-2:-1], *(b[-1:] if len(b) > 1 else ()))
 
 
 def pool(
@@ -170,7 +170,10 @@ def resize(
     align_corners: bool = False,
     mapping: tuple[str, str] | None = None,
 ) -> Node:
-    """`mapping` names one of `ops.resize`'s `COORDINATES` and `ROUNDINGS`, in place of `mode`."""
+    """`mapping` names one of `ops.resize`'s `COORDINATES` and `ROUNDINGS`, in place of `mode`.
+
+    With it, both `size` and `scale_factor` may be given: the first is then the result's alone.
+    """
     _spatial_rank("a resize", x)
     is_linear = mapping[1] == "linear" if mapping else "linear" in mode
     if is_linear or not type_name(x.dtype) or x.dtype == np.uint64:

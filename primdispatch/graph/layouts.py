@@ -13,7 +13,7 @@ from collections.abc import Callable, Sequence
 from primdispatch.core.strides import Shape
 from primdispatch.core.view import Form, View
 from primdispatch.graph import layers
-from primdispatch.graph.nodes import VIEWS, Node, in_order, uses_of
+from primdispatch.graph.nodes import VIEWS, Node, in_order, is_copy, uses_of
 from primdispatch.graph.overwriting import overwrite_spent_inputs
 from primdispatch.graph.places import (
     Buffer,
@@ -163,7 +163,7 @@ class Layout:
             order = _order_of(self._views[node], tuple(range(node.ndim)))
         self.results.append(buffer := Buffer(node, order, index))
         # An image's last layer transposes a band at a time, which saves a pass over memory.
-        if self._moved(node, buffer, anyhow=node.op in layers.ON_IMAGES or _is_copy(node)):
+        if self._moved(node, buffer, anyhow=node.op in layers.ON_IMAGES or is_copy(node)):
             return node
         self.places[copy := _copy_of(node, None)] = Place(buffer)
         return copy
@@ -173,7 +173,7 @@ class Layout:
         for role, part in node.inputs.items():
             target = narrow(node, axis, start, part.shape[axis])
             start += part.shape[axis]
-            if not self._moved(part, target, anyhow=_is_copy(part)):
+            if not self._moved(part, target, anyhow=is_copy(part)):
                 node.inputs[role] = copy = _copy_of(part, node)
                 self.places[copy] = Place(target)
 
@@ -187,10 +187,6 @@ def _reshapes_by_source(nodes: list[Node]) -> dict[Node, list[Node]]:
             source = source.src
         found[source].append(node)
     return found
-
-
-def _is_copy(node: Node) -> bool:
-    return node.op == "elementwise" and not node.post_ops and node.dtype == node.src.dtype
 
 
 def _spread(view: View) -> int:

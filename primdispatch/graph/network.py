@@ -11,8 +11,8 @@ import attrs
 import numpy as np
 
 from primdispatch import impls
-from primdispatch.backends.numpy.buffers import Lender, aligned_empty
-from primdispatch.core.program import Program, Run
+from primdispatch.backends.numpy.buffers import aligned_empty
+from primdispatch.core.program import Program, Progress, Run
 from primdispatch.core.view import Form
 from primdispatch.desc import checks
 from primdispatch.desc.attr import Attr, attr_from_keywords
@@ -24,16 +24,17 @@ from primdispatch.graph import passes
 from primdispatch.graph.explanation import Row
 from primdispatch.graph.nodes import Node
 from primdispatch.graph.on_gpu import OnGpu
-from primdispatch.graph.places import Output, Unsuited
+from primdispatch.graph.places import Output
 from primdispatch.graph.primitives import Store
 from primdispatch.graph.progress import slow_start
 from primdispatch.graph.schedule import Lowered, Schedule
-from primdispatch.graph.sizes import Tape
+from primdispatch.graph.sizes import Tape, Values
 from primdispatch.host.lru import ByteLru, Lock
 
 CHOICES = {"impl", "skip", "heuristics", "threads", "max_isa", "max_scratch", "fpmath"}
 CHOICES |= {"deterministic", "engine"}
-_PROGRAMS_KEPT, _GRAPHS_KEPT = 64, 16
+_PROGRAM_BYTES_KEPT, _FEWEST_PROGRAMS_KEPT, _GRAPHS_KEPT = 32 << 20, 4, 16
+_STEP_BYTES, _PROGRAM_STEPS = 600, 16  # a program takes as much as so many steps, beside its own
 _PROFILE_SECONDS, _PROFILE_RUNS = 0.3, (3, 200)
 
 Build = Callable[..., Sequence[Node | Output]]
@@ -55,9 +56,19 @@ class _Graph(NamedTuple):
     schedule: Schedule
 
 
+class _Sized(NamedTuple):
+    """A graph, and the values of its tape for one call."""
+
+    graph: _Graph
+    values: Values
+
+
 class _Loaded(NamedTuple):
+    """It keeps few objects, since there may be hundreds of programs for the collector to walk."""
+
     run: Run
-    lowered: Lowered
+    results: list[Form]
+    sized: _Sized
 
 
 class Network:
@@ -71,9 +82,10 @@ class Network:
     ) -> None:
         self._build, self._attr, self._store, self._fuses = build, attr, store or Store(), fuses
         self._graphs: list[_Graph] = []
-        self._programs: ByteLru[_Loaded] = ByteLru(_PROGRAMS_KEPT)
+        self._programs: ByteLru[_Loaded] = ByteLru(_PROGRAM_BYTES_KEPT)
         self._gpu = OnGpu(attr.engine) if attr.engine and attr.engine != "cpu" else None
-        self._lender, self._lock = self._gpu.workspaces if self._gpu else Lender(), Lock()
+        self._lender, self._lock = self._gpu.workspaces if self._gpu else self._store.lender, Lock()
+        self._latest: _Sized | None = None
 
     def __call__(self, *arguments: Array | int) -> list[Array]:
         """Arrays must be NumPy's, aligned and in the machine's byte order. The results are new.
@@ -82,27 +94,31 @@ class Network:
         """
         if self._gpu:
             on_device, like = self._gpu.arguments(arguments)
-            run, lowered = self._loaded(on_device)
-            return self._gpu.results(run, lowered.results, on_device, like)
-        run, lowered = self._loaded(arguments)
-        results = [aligned_empty(*form) for form in lowered.results]
+            run, forms, self._latest = self._loaded(on_device)
+            return self._gpu.results(run, forms, on_device, like)
+        run, forms, self._latest = self._loaded(arguments)
+        results = [aligned_empty(*form) for form in forms]
         run(*[each for each in arguments if type(each) is not int], *results)
         return results
 
     def prepare(self, *arguments: Array | int) -> list[Form]:
         """Compile and pack for calls like this one, and give the forms of their results."""
-        return self._loaded(self._placed(arguments)).lowered.results
+        return self._loaded(self._placed(arguments)).results
 
     def explain(self, *arguments: Array | int) -> list[Row]:
-        return [row() for row in self._loaded(self._placed(arguments)).lowered.rows]
+        """It packs the weights, but compiles no layer."""
+        with self._lock:
+            return self._rows(self._sized(self._placed(arguments)))
+
+    def latest_rows(self) -> list[Row]:
+        """`explain` of the latest call, whose arrays need not be kept for it."""
+        return self._rows(self._latest) if self._latest else []
 
     def profile(self, *arguments: Array | int) -> list[Row]:
         """`explain`, with the median time that each row takes among the others."""
-        placed = self._placed(arguments)
+        sized = self._loaded(placed := self._placed(arguments)).sized
         measure = self._gpu.row_seconds if self._gpu else self._row_seconds
-        rows = zip(
-            self.explain(*arguments), measure(self._loaded(placed).lowered, placed), strict=True
-        )
+        rows = zip(self._rows(sized), measure(self._lowered(sized), placed), strict=True)
         return [attrs.evolve(row, seconds=measured, is_measured=True) for row, measured in rows]
 
     def _placed(self, arguments: Sequence[Any]) -> Sequence[Any]:
@@ -121,52 +137,56 @@ class Network:
                 break
         return list(np.median(np.diff(np.reshape(clock, (count, -1))), axis=0).tolist())
 
+    def _rows(self, sized: _Sized) -> list[Row]:
+        with self._lock, slow_start() as progress:
+            return [row() for row in self._lowered(sized, progress).rows]
+
+    def _lowered(self, sized: _Sized, progress: Progress = lambda done: None) -> Lowered:
+        with self._lock:
+            return sized.graph.schedule.lower(sized.values, engine_for(self._attr), progress)
+
     def _loaded(self, arguments: Sequence[Any]) -> _Loaded:
         key = tuple([a if type(a) is int else (a.shape, a.dtype, a.strides) for a in arguments])
         loaded = self._programs.get(key)
         if loaded is None:
-            with self._lock:
-                loaded = self._programs.get(key) or self._load(arguments)
-                self._programs.put(key, loaded, 1)
+            with self._lock, slow_start() as progress:
+                loaded = self._programs.get(key) or self._load(arguments, key, progress)
         return loaded
 
-    def _load(self, arguments: Sequence[Any]) -> _Loaded:
-        forms, engine = (
-            [Form.of(a) for a in arguments if type(a) is not int],
-            engine_for(self._attr),
-        )
-        kinds = [type(a) is int or (a.ndim, a.dtype) for a in arguments]
-        sizes = [n for a in arguments for n in ((a,) if type(a) is int else a.shape)]
-        known = (graph for graph in self._graphs if graph.kinds == kinds)
-        with slow_start() as progress:
-            for graph in itertools.chain(known, [None]):
-                graph = graph or self._traced(arguments, kinds, forms)
-                if (values := graph.tape.values_for(sizes)) is None:
-                    continue
-                try:
-                    lowered = graph.schedule.lower(forms, values, engine, progress)
-                except Unsuited:
-                    continue
-                return _Loaded(engine.load(lowered.program, self._lender, progress), lowered)
-        raise AssertionError("a graph serves the sizes that it was made for")
+    def _load(self, arguments: Sequence[Any], key: Any, progress: Progress) -> _Loaded:
+        sized = self._sized(arguments)
+        program, results, _, _, known_bytes = self._lowered(sized, progress)
+        run = program.engine.load(program, self._lender, progress)
+        nbytes = known_bytes + _STEP_BYTES * (len(program.steps) + _PROGRAM_STEPS)
+        loaded = _Loaded(run, results, sized)
+        self._programs.put(key, loaded, min(nbytes, _PROGRAM_BYTES_KEPT // _FEWEST_PROGRAMS_KEPT))
+        return loaded
 
-    def _traced(self, arguments: Sequence[Any], kinds: Any, forms: list[Form]) -> _Graph:
-        tape = Tape()
-        given = [
-            tape.input(a)
-            if type(a) is int
-            else Node("input", {}, tuple(map(tape.input, a.shape)), a.dtype)
-            for a in arguments
-        ]
+    def _sized(self, arguments: Sequence[Any]) -> _Sized:
+        kinds = [type(a) is int or (a.ndim, a.dtype) for a in arguments]
+        numbers = [n for a in arguments for n in ((a,) if type(a) is int else a.shape + a.strides)]
+        # The oldest goes first, so that a size keeps its graph.
+        for graph in self._graphs:
+            if graph.kinds == kinds and (values := graph.tape.values_for(numbers)) is not None:
+                return _Sized(graph, values)
+        graph = self._traced(arguments, kinds)
+        self._graphs = [*self._graphs[1 - _GRAPHS_KEPT :], graph]
+        return _Sized(graph, graph.tape.hints)
+
+    def _traced(self, arguments: Sequence[Any], kinds: Any) -> _Graph:
+        tape, given, inputs = Tape(), list[Any](), dict[Node, Form]()
+        for each in arguments:
+            if type(each) is int:
+                given.append(tape.input(each))
+                continue
+            given.append(node := Node("input", {}, tuple(map(tape.input, each.shape)), each.dtype))
+            inputs[node] = Form(node.shape, each.dtype, tuple(map(tape.input, each.strides)))
         outputs = [o if isinstance(o, Output) else Output(o) for o in self._build(*given)]
         nodes = [output.node for output in outputs]
         # Folded weights would be f32, which takes tensor cores twice as long.
         nodes = passes.optimised(nodes, not self._gpu) if self._fuses else passes.lowered(nodes)
         outputs = [output._replace(node=node) for output, node in zip(outputs, nodes, strict=True)]
-        inputs = [each for each in given if isinstance(each, Node)]
-        schedule = Schedule(inputs, outputs, forms, tape.hints, self._attr, self._store)
-        self._graphs = [_Graph(kinds, tape, schedule), *self._graphs[: _GRAPHS_KEPT - 1]]
-        return self._graphs[0]
+        return _Graph(kinds, tape, Schedule(inputs, outputs, tape, self._attr, self._store))
 
 
 def _with_clock(lowered: Lowered, clock: list[float]) -> Program:

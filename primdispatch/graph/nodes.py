@@ -20,7 +20,8 @@ from primdispatch.graph.sizes import Dims, Tape, Values, settled, tape_of
 
 VIEWS = frozenset(("reshape", "transpose", "slice", "broadcast"))
 # Where all their inputs are known, NumPy computes these before any call.
-FOLDABLE = VIEWS | {"constant", "concatenate", "pad", "elementwise", "dequantise", "reduce", "host"}
+FOLDABLE = VIEWS | {"constant", "sizes", "concatenate", "pad", "elementwise", "dequantise"}
+FOLDABLE |= {"reduce", "host"}
 
 
 class Unsupported(InvalidArguments):
@@ -71,7 +72,8 @@ class Node:
 
     def __attrs_post_init__(self) -> None:
         self.shape = tuple(map(settled, self.shape))
-        self.is_known = self.op in FOLDABLE and all(each.is_known for each in self.inputs.values())
+        is_foldable = self.op in FOLDABLE and self.keywords.get("is_pure", True)
+        self.is_known = is_foldable and all(each.is_known for each in self.inputs.values())
         self.tape = tape_of((self.shape, self.keywords, self.inputs)) if self.is_known else None
 
     def __repr__(self) -> str:
@@ -105,6 +107,10 @@ class Node:
         from primdispatch.graph.constants import evaluate
 
         return evaluate(self, values)
+
+
+def is_copy(node: Node) -> bool:
+    return node.op == "elementwise" and not node.post_ops and node.dtype == node.src.dtype
 
 
 def origins_of(nodes: Iterable[Node]) -> tuple[Origin, ...]:

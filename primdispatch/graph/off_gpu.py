@@ -14,10 +14,6 @@ from primdispatch.core.view import Dtype, Form, View
 from primdispatch.desc.attr import Attr
 from primdispatch.dispatch.choice import Choice, choose
 from primdispatch.errors import Unimplemented
-from primdispatch.graph.constants import evaluate
-from primdispatch.graph.nodes import Node
-from primdispatch.graph.places import Views
-from primdispatch.graph.sizes import Values
 from primdispatch.runtime.binding import Binding
 
 
@@ -56,13 +52,8 @@ def _run_primitive(run: Run, *arrays: DeviceArray) -> None:
     arrays[-1].assign(copies[-1])
 
 
-def function_step(node: Node, keywords: dict[str, Any], views: Views, values: Values) -> Call:
-    """That of a host node. What is known before the call never goes to the device."""
-    inputs = (evaluate(x, values) if x.is_known else views[x] for x in node.inputs.values())
-    return (_call_function, keywords["function"], keywords["arguments"], views[node], *inputs)
-
-
-def _call_function(
+def call_function(
     function: Callable[..., Any], arguments: tuple[Any, ...], dst: DeviceArray, *arrays: Any
 ) -> None:
+    """The step of a host node."""
     dst.assign(function(*map(on_host, arrays), *arguments))

@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import attrs
 
+from primdispatch.core.strides import reshaped
 from primdispatch.core.view import View
-from primdispatch.graph.constants import index_of
 from primdispatch.graph.nodes import VIEWS, Node
 from primdispatch.graph.sizes import Values, resolved
 from primdispatch.graph.views import inverse
@@ -38,14 +38,20 @@ class Place(NamedTuple):
 
 
 class Unsuited(Exception):
-    """For these sizes or strides, a view that was planned does not exist."""
+    """A reshape has no view of its source."""
 
 
 class Views:
-    """The view of each node for one set of sizes. `start` gives that of a buffer or a leaf."""
+    """The view of each node. `start` gives that of a buffer or a leaf.
+
+    With `values` they are for those sizes. Without, they hold `Size`s, and guard what they need.
+    """
 
     def __init__(
-        self, places: dict[Node, Place], values: Values, start: Callable[[Buffer | Node], View]
+        self,
+        places: dict[Node, Place],
+        values: Values | None,
+        start: Callable[[Buffer | Node], View],
     ) -> None:
         self._places, self._values, self._start = places, values, start
         self.found: dict[Buffer | Node, View] = {}
@@ -77,15 +83,23 @@ class Views:
             return source.transpose(*node.keywords["order"])
         if node.op == "reshape":
             return self._reshaped(source, node)
-        shape = resolved(node.shape, self._values)
+        shape, strides = self._resolved(node.shape), list(source.strides)
         if node.op == "broadcast":
-            return source.broadcast_to(shape)
-        return source[index_of(resolved(node.keywords, self._values), shape)]
+            kept = (0 if n == 1 else step for n, step in zip(source.shape, strides, strict=True))
+            return source.strided(shape, tuple(kept))
+        axis, start = node.keywords["axis"], self._resolved(node.keywords["start"])
+        offset = start * strides[axis] if shape[axis] else 0
+        strides[axis] *= node.keywords["step"]
+        return source.strided(shape, tuple(strides), offset)
 
     def _reshaped(self, view: View, like: Node) -> View:
-        if (result := view.reshaped(resolved(like.shape, self._values))) is None:
+        shape = self._resolved(like.shape)
+        if (strides := reshaped(view.shape, view.strides, shape, view.itemsize)) is None:
             raise Unsuited
-        return result
+        return view.strided(shape, strides)
+
+    def _resolved(self, value: Any) -> Any:
+        return value if self._values is None else resolved(value, self._values)
 
 
 def buffer_of(node: Buffer | Node, places: dict[Node, Place]) -> Buffer | None:

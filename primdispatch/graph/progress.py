@@ -1,13 +1,26 @@
-"""Telling a terminal that a first call is busy compiling."""
+"""While a network is prepared: progress on a terminal, and no collecting of garbage."""
 
 from __future__ import annotations
 
 import contextlib
+import gc
 import sys
 import time
 from collections.abc import Callable, Iterator
 
 _PATIENCE_SECONDS = 2.0
+
+
+@contextlib.contextmanager
+def without_collector() -> Iterator[None]:
+    """Preparing makes very many objects, and each collection would walk all graphs in vain."""
+    was_enabled = gc.isenabled()
+    try:
+        gc.disable()
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 @contextlib.contextmanager
@@ -22,7 +35,8 @@ def slow_start() -> Iterator[Callable[[float], None]]:
             print(f"\r{shown}", end="", file=sys.stderr, flush=True)
 
     try:
-        yield progress
+        with without_collector():
+            yield progress
     finally:
         if shown:
             print(f"\r{' ' * len(shown)}\r", end="", file=sys.stderr, flush=True)

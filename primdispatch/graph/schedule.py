@@ -2,26 +2,26 @@
 
 from __future__ import annotations
 
-import math
-from collections.abc import Callable, Hashable, Sequence
+import functools
+from collections import Counter
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any, NamedTuple
 
-import numpy as np
-
-from primdispatch.core.program import ARENA, Engine, Program
+from primdispatch.core.program import Engine, Program
 from primdispatch.core.view import Form, View
 from primdispatch.desc.attr import Attr
 from primdispatch.desc.dtypes import Array
 from primdispatch.errors import InvalidArguments
-from primdispatch.graph import layers, off_gpu
+from primdispatch.graph import off_gpu
 from primdispatch.graph.constants import evaluate, key_of
 from primdispatch.graph.explanation import Row, row_of
 from primdispatch.graph.layouts import Layout
-from primdispatch.graph.memory import Arena
-from primdispatch.graph.nodes import Node
-from primdispatch.graph.places import Buffer, Output, Views, buffer_of
+from primdispatch.graph.nodes import Node, is_copy
+from primdispatch.graph.placement import Placement, Spot
+from primdispatch.graph.places import Output
 from primdispatch.graph.primitives import Bound, Layer, Store
-from primdispatch.graph.sizes import Values, resolved
+from primdispatch.graph.sizes import Tape, Values, resolved, tape_of
+from primdispatch.graph.templates import Template
 
 
 class Lowered(NamedTuple):
@@ -31,121 +31,174 @@ class Lowered(NamedTuple):
     results: list[Form]
     rows: list[Callable[[], Row]]
     ends: list[int]  # each row's steps end before this one
+    known_bytes: int  # of the arrays that were computed for these sizes
+
+
+class _Step(NamedTuple):
+    node: Node
+    layer: Layer | None  # None for a step on the host
+    spots: dict[str, Spot]  # of its result, as "dst", and of the inputs that are not known
+    known: dict[str, Node]  # the inputs that sizes decide, and the constants of a step on the host
+    has_open_keywords: bool
+    is_alone: bool = False  # no other step has its layer
 
 
 class Schedule:
-    """`inputs` are the nodes of the arrays that each call brings."""
+    """`inputs` have the forms of the arrays that each call brings, in terms of the tape."""
 
     def __init__(
         self,
-        inputs: Sequence[Node],
+        inputs: dict[Node, Form],
         outputs: Sequence[Output],
-        forms: Sequence[Form],
-        hints: Values,
+        tape: Tape,
         attr: Attr,
         store: Store,
     ) -> None:
-        self._inputs, self._store = {node: index for index, node in enumerate(inputs)}, store
-
         def leaf(node: Node) -> View:
-            if node in self._inputs:
-                return View(None, 0, *forms[self._inputs[node]])
-            return View(None, 0, *Form.dense(resolved(node.shape, hints), node.dtype))
+            shape, dtype, strides = inputs.get(node) or Form.dense(node.shape, node.dtype)
+            return View(None, 0, resolved(shape, tape.hints), dtype, resolved(strides, tape.hints))
 
-        layout = Layout(outputs, hints, leaf)
-        self._places, self._results = layout.places, layout.results
-        self._steps = [n for n in layout.nodes if n in layout.places and n.op != "concatenate"]
-        self._layers = {n: Layer(n, attr, store) for n in self._steps if n.op in layers.FUNCTIONS}
-        lifetimes: dict[Buffer, tuple[int, int]] = {}
-        for index, node in enumerate(self._steps):
-            for each in (node, *node.inputs.values()):
-                if (buffer := buffer_of(each, self._places)) and buffer.output is None:
-                    lifetimes[buffer] = (lifetimes.get(buffer, (index,))[0], index)
-        self._buffers, self._arena = list(lifetimes), Arena(list(lifetimes.values()))
+        layout = Layout(outputs, tape.hints, leaf)
+        nodes = [n for n in layout.nodes if n in layout.places and n.op != "concatenate"]
+        self._placement, self._store = Placement(layout, nodes, inputs, tape), store
+        self._arguments = len(inputs) + len(outputs)
+        self._constants: dict[Node, Any] = {}
+        self._is_on_cpu = attr.engine_kind == "cpu"
+        steps = [self._step(node) for node in nodes]
 
-    def lower(
-        self,
-        forms: Sequence[Form],
-        values: Values,
-        engine: Engine,
-        progress: Callable[[float], None],
-    ) -> Lowered:
-        """It raises `Unsuited` if these sizes or strides need other places."""
-        program, known = Program(engine), dict[Node, Array]()
+        forms, layers = self._placement.forms(tape.hints), dict[Hashable, Layer]()
+        for index, step in enumerate(steps):
+            if step.node.op != "host":
+                node, own = step.node, (forms[spot.form] for spot in step.spots.values())
+                others = [(resolved(n.shape, tape.hints), n.dtype) for n in node.inputs.values()]
+                key = (
+                    Layer.kind_of(node),
+                    *own,
+                    *others,
+                    *resolved(node.keywords, tape.hints).items(),
+                )
+                layers[key] = layers.get(key) or Layer(node, attr, store)
+                steps[index] = step._replace(layer=layers[key])
+        counts = Counter(step.layer for step in steps)
+        self._steps = [step._replace(is_alone=counts[step.layer] == 1) for step in steps]
 
-        def form_of(buffer: Buffer) -> Form:
-            return Form.dense(resolved(buffer.like.shape, values), buffer.like.dtype, buffer.order)
+    def _step(self, node: Node) -> _Step:
+        inputs = {role: each for role, each in node.inputs.items() if role != "dst"} | {"dst": node}
+        spots = {role: self._placement.spot(n) for role, n in inputs.items() if not n.is_known}
+        takes_any = node.op == "host" or (is_copy(node) and self._is_on_cpu)
+        known = {role: n for role, n in inputs.items() if n.is_known and (n.tape or takes_any)}
+        return _Step(node, None, spots, known, tape_of(node.keywords) is not None)
 
-        def start(node: Buffer | Node) -> View:
-            if isinstance(node, Buffer):  # an empty concatenation has no step
-                return View(ARENA, 0, *form_of(node))
-            if node.is_constant:
-                key = (key_of(node), engine.place)
-                return View.of(self._store.get(key, lambda: engine.keep(evaluate(node))))
-            return View.of(engine.keep(evaluate(node, values, known)))
-
-        views, results = Views(self._places, values, start), list(map(form_of, self._results))
-        slots: list[Buffer | Node] = [*self._inputs, *self._results]
-        for slot, form in zip(slots, [*forms, *results], strict=True):
-            views.found[slot] = program.argument(form)
-        stored = list(map(form_of, self._buffers))
-        offsets, total = self._arena.offsets(
-            [math.prod(f.shape) * f.dtype.itemsize for f in stored]
-        )
-        for buffer, form, offset in zip(self._buffers, stored, offsets, strict=True):
-            views.found[buffer] = View(ARENA, offset, *form)
-
-        lowered, bound, most = Lowered(program, results, [], []), dict[Hashable, Bound](), total
-        for index, node in enumerate(self._steps):
-            progress(index / len(self._steps))
-            if not views[node].size:
+    def lower(self, values: Values, engine: Engine, progress: Callable[[float], None]) -> Lowered:
+        program, forms = Program(engine), self._placement.forms(values)
+        buffers, total = self._placement.buffers(values)
+        program.arguments, most = self._arguments, total
+        computed: dict[Node, Array] = {}
+        alike: dict[Hashable, tuple[Bound | None, Template]] = {}
+        rows, ends = [], []
+        for index, step in enumerate(self._steps):
+            node, views = step.node, {}
+            for role, (form, buffer, offset) in step.spots.items():
+                slot, start = buffers[buffer]
+                views[role] = View(slot, start + values[offset], *forms[form])
+            if 0 in views["dst"].shape:
                 continue
+            progress(index / len(self._steps))
             program.arena_bytes = total  # what a primitive allocates is free again after it
+            keywords = resolved(node.keywords, values) if step.has_open_keywords else node.keywords
             try:
-                lowered.rows.append(self._add(node, views, values, program, bound))
-            except InvalidArguments as error:
-                names = ", ".join(dict.fromkeys(each.name for each in node.origins if each.name))
-                raise type(error)(f"{names or node.op}: {error}") from None
-            lowered.ends.append(len(program.steps))
+                for role, each in step.known.items():
+                    views[role] = self._known(node, each, values, computed, engine)
+                rows.append(_add(step, views, keywords, program, alike))
+            except (InvalidArguments, IndexError) as error:
+                raise _named(node, error) from None
+            ends.append(len(program.steps))
             most = max(most, program.arena_bytes)
         program.arena_bytes = most
-        return lowered
+        known_bytes = sum(array.nbytes for array in computed.values() if array.base is None)
+        results = [forms[index] for index in self._placement.results]
+        return Lowered(program, results, rows, ends, known_bytes)
 
-    def _add(
-        self,
-        node: Node,
-        views: Views,
-        values: Values,
-        program: Program,
-        known: dict[Hashable, Bound],
-    ) -> Callable[[], Row]:
-        dst, keywords = views[node], resolved(node.keywords, values)
-        if node.op == "host" and program.engine.place != "cpu":
-            program.steps.append(off_gpu.function_step(node, keywords, views, values))
-            return lambda: row_of(node, dst.shape, f"on the CPU: {keywords['reason']}")
-        if node.op == "host":
-            call = (keywords["function"], keywords["arguments"], dst)
-            program.steps.append((_on_host, *call, *map(views.__getitem__, node.inputs.values())))
-            return lambda: row_of(node, dst.shape, keywords["reason"])
-        layer, given, forms = self._layers[node], {}, {}
-        for role, each in node.inputs.items():
-            if each.is_constant:
-                forms[role] = Form.dense(each.shape, each.dtype)
-            elif role != "dst":
-                given[role] = views[each]
-                forms[role] = Form.of(given[role])
-        key = layer.key(forms, keywords, Form.of(dst))
-        if (bound := known.get(key)) is None:
-            bound = known[key] = layer.bind(forms, keywords, Form.of(dst))
-        given["dst"], kept = dst, layer.constants(bound.binding) | bound.quantisation
-        if bound.off_gpu:
-            program.steps.append(off_gpu.primitive_step(bound.binding, given, kept))
-        else:
-            bound.binding.lower(given | kept, program)
-        return lambda: row_of(node, dst.shape, bound.off_gpu or bound.choice)
+    def _known(
+        self, reader: Node, node: Node, values: Values, computed: dict[Node, Array], engine: Engine
+    ) -> Any:
+        """Its view, or for a step on the host the array itself, which never goes to a device."""
+        if node.is_constant and node not in self._constants:
+            self._constants[node] = self._store.get(key_of(node), lambda: evaluate(node))
+        array = evaluate(node, values, computed) if node.tape else self._constants[node]
+        return array if reader.op == "host" else View.of(engine.keep(array))
 
 
-def _on_host(
+def _add(
+    step: _Step,
+    views: dict[str, Any],
+    keywords: dict[str, Any],
+    program: Program,
+    alike: dict[Hashable, tuple[Bound | None, Template]],
+) -> Callable[[], Row]:
+    """Add one node's steps. `alike` has what earlier nodes have worked out."""
+    node, layer, shape = step.node, step.layer, views["dst"].shape
+    is_on_cpu = program.engine.place == "cpu"
+    if layer is None:
+        call = (_call if is_on_cpu else off_gpu.call_function, keywords["function"])
+        arrays = map(views.__getitem__, ("dst", *node.inputs))
+        program.steps.append((_on_host, node, *call, keywords["arguments"], *arrays))
+        reason = keywords["reason"] if is_on_cpu else f"on the CPU: {keywords['reason']}"
+        return functools.partial(row_of, node, shape, reason)
+
+    def bind() -> Bound:
+        assert layer
+        forms = {
+            role: Form.of(views[role]) if role in views else Form.dense(each.shape, each.dtype)
+            for role, each in node.inputs.items()
+        }
+        return layer.bind(forms | {"dst": Form.of(views["dst"])}, keywords)
+
+    alignment = program.engine.alignment
+    own = [(view.shape, view.strides, view.offset % alignment) for view in views.values()]
+    key = (layer, *own, *(keywords.values() if step.has_open_keywords else ()))
+    bound, template = alike.get(key) or (None if is_copy(node) and is_on_cpu else bind(), None)
+    given, fixed = views, layer.constants(node, bound) if bound else {}
+    if bound and bound.off_gpu:
+        kept = {role: view for role, view in bound.quantisation.items() if role not in views}
+        views["dst"] = views.pop("dst")  # it goes last
+        program.steps.append(off_gpu.primitive_step(bound.binding, views, kept | fixed))
+        return functools.partial(row_of, node, shape, bound.off_gpu)
+    if bound:
+        given = bound.quantisation | views | fixed
+        # Constants keep the strides that they came with.
+        if template and template.strides != [view.strides for view in given.values()]:
+            template = None
+
+    def add(arrays: Mapping[str, View]) -> None:
+        if bound:
+            bound.binding.lower(arrays, program)
+        else:  # a copy needs no choice, unless its row is asked for
+            program.copy(arrays["dst"], arrays["src"].broadcast_to(shape))
+
+    if step.is_alone:
+        add(given)
+    else:
+        template = template or Template(add, given, program)
+        alike[key] = (bound, template)
+        program.steps += template.steps(given)
+    return lambda: row_of(node, shape, (bound or bind()).choice)
+
+
+def _call(
     function: Callable[..., Any], arguments: tuple[Any, ...], dst: Array, *arrays: Array
 ) -> None:
-    np.copyto(dst, function(*arrays, *arguments), casting="unsafe")
+    dst[...] = function(*arrays, *arguments)
+
+
+def _on_host(node: Node, call: Callable[..., None], *arguments: Any) -> None:
+    try:
+        call(*arguments)
+    except (ValueError, IndexError) as error:  # such as an index beyond its axis
+        raise _named(node, error) from None
+
+
+def _named(node: Node, error: Exception) -> InvalidArguments:
+    names = dict.fromkeys(f"{each.operation} {each.name}".strip() for each in node.origins)
+    kind = type(error) if isinstance(error, InvalidArguments) else InvalidArguments
+    return kind(f"{', '.join(names) or node.op}: {error}")

@@ -114,7 +114,7 @@ def broadcast_shapes(*shapes: Dims) -> Dims:
 
 def with_axes(x: Node, ndim: int) -> Node:
     """With axes of size 1 in front, up to `ndim`."""
-    return reshape(x, (1,) * (ndim - x.ndim) + x.shape)
+    return reshape(x, (1,) * (ndim - x.ndim) + x.shape) if ndim > x.ndim else x
 
 
 def broadcast(x: Node, shape: Sequence[Dim]) -> Node:

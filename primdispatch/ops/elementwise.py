@@ -12,7 +12,7 @@ from primdispatch.core.implementation import Conf
 from primdispatch.core.problem import Box, Layout, Tensor, Views
 from primdispatch.core.program import Program
 from primdispatch.core.strides import Shape, stored_order
-from primdispatch.core.view import View
+from primdispatch.core.view import Form, View
 from primdispatch.desc.dtypes import NUMPY_DTYPES
 from primdispatch.ops.arguments import Arguments, Description, Function
 from primdispatch.ops.fused import Fused
@@ -73,16 +73,23 @@ def _lies_across(view: View) -> bool:
     return bool(steps) and steps[-1] > view.itemsize and view.itemsize in steps
 
 
-def _describe(given: Arguments) -> Description:
-    result = given.result
-    assert result  # only graphs make this call
-    order, dtype = stored_order(result.strides), own_type(result.dtype)
+def as_stored(result: Form) -> tuple[Shape, Callable[[str, View], View]]:
+    """The problem's shape for that result, and what gives an array its axes."""
+    order = stored_order(result.strides)
     order.sort(key=lambda axis: result.shape[axis] != 1)
     shape = tuple(result.shape[axis] for axis in order) or (1,)
-    dims = (math.prod(shape), 1)
 
     def arrange(role: str, view: View) -> View:
         return view.broadcast_to(result.shape).transpose(*order).reshape(*shape, 1)
+
+    return shape, arrange
+
+
+def _describe(given: Arguments) -> Description:
+    result = given.result
+    assert result  # only graphs make this call
+    (shape, arrange), dtype = as_stored(result), own_type(result.dtype)
+    dims = (math.prod(shape), 1)
 
     def tensor(name: str) -> Tensor:
         return Tensor(name, "", Layout.CHANNELS_LAST, frozenset(Layout))

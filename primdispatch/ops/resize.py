@@ -21,8 +21,13 @@ from primdispatch.ops.window import triple
 # Where in the source an output lies, given the source's cells for each output.
 COORDINATES = {
     "asymmetric": lambda outputs, step: outputs * step,
-    "centres": lambda outputs, step: (outputs + step.dtype.type(0.5)) * step,
-    "half_pixel": lambda outputs, step: (outputs + step.dtype.type(0.5)) * step - 0.5,
+    "centres": lambda outputs, step: (outputs + 0.5) * step,
+    "half_pixel": lambda outputs, step: (outputs + 0.5) * step - 0.5,
+    # ONNX divides by the scale, and in f32 that can be another cell.
+    "asymmetric_by_scale": lambda outputs, step: outputs / (1 / step),
+    "centres_by_scale": lambda outputs, step: (outputs + 0.5) / (1 / step),
+    "half_pixel_by_scale": lambda outputs, step: (outputs + 0.5) / (1 / step) - 0.5,
+    "corners": lambda outputs, step: (outputs.astype(float) * step).astype(outputs.dtype),
 }
 # How that place becomes a cell; "linear" mixes the two around it.
 ROUNDINGS: dict[str, Callable[[Array], Array]] = {
@@ -85,7 +90,7 @@ class Resize(PerChannel):
     def _taps_of(self, axis: int, outputs: Array) -> Taps:
         # Which cell is nearest is settled in f32, as PyTorch and ONNX Runtime settle it.
         dtype, last = np.float64 if self.is_linear else np.float32, self.in_size[axis] - 1
-        places = COORDINATES[self.coordinates](outputs.astype(dtype), dtype(self.steps[axis]))
+        places = COORDINATES[self.coordinates](outputs.astype(dtype), float(self.steps[axis]))
         places = np.clip(places, 0, last)
         low = ROUNDINGS[self.rounding](places).astype(np.int64)
         if not self.is_linear:
@@ -97,6 +102,8 @@ class Resize(PerChannel):
 def _sizes(keywords: Any, cells: Shape) -> tuple[Shape, list[float]]:
     """The result's size, and the source's cells for each output."""
     size, factor = keywords["size"], keywords["scale_factor"]
+    if size and factor and keywords.get("mapping"):
+        return size, [1 / each for each in factor]
     if (size is None) == (factor is None):
         raise InvalidArguments("give either size or scale_factor")
     if size is not None:
@@ -126,7 +133,7 @@ def _describe(given: Arguments) -> Description:
         if rounding != "linear" and not keywords.get("mapping"):
             raise InvalidArguments(f"align_corners is for linear modes, not {mode!r}")
         steps = [(n - 1) / max(count - 1, 1) for n, count in zip(cells, outputs, strict=True)]
-        coordinates = "asymmetric"
+        coordinates = "corners"
     dtype = given.forms["src"].dtype
     keeps_type = rounding != "linear" and not given.attr.post_ops and own_type(dtype) != "u64"
     return images.description(

@@ -15,7 +15,7 @@ def optimised(outputs: Sequence[Node], folds_scales: bool = True) -> list[Node]:
         (quantised.move_past_exact_steps, activations.recognise, patterns.recognise),
         (quantised.integer_product, padding.into_window),
         (quantised.round_in_floats, padding.as_joins),
-        (fusion.fold, fusion.fuse) if folds_scales else (fusion.fuse,),
+        (*([fusion.fold] if folds_scales else []), fusion.fuse, fusion.into_parts),
         (quantised.as_chain,),
         (fusion.fuse, excitation.into_weights) if folds_scales else (fusion.fuse,),
     )

@@ -148,7 +148,9 @@ def _fused(producer: Node, node: Node, operands: list[Node | None]) -> Node | No
     is_too_long = len(producer.post_ops) + len(node.post_ops) > _MOST_POST_OPS
     if is_too_long or (node.dtype.itemsize == 8) != (producer.dtype.itemsize == 8):
         return None
-    if not producer.is_float or (node.dtype == np.int32 and producer.op != "elementwise"):
+    if not producer.is_float:
+        return _as_floats(producer, node)
+    if node.dtype == np.int32 and producer.op != "elementwise":
         return None
     inputs, post_ops, upcoming = dict(producer.inputs), list(producer.post_ops), iter(operands)
     for op in node.post_ops:
@@ -167,6 +169,38 @@ def _fused(producer: Node, node: Node, operands: list[Node | None]) -> Node | No
         origins=origins_of([producer, node]),
         serial=node.serial,
     )
+
+
+def _as_floats(producer: Node, node: Node) -> Node | None:
+    """Exact sums that are converted to f32 are where an epilogue starts anyway."""
+    are_sums = producer.op in layers.PRODUCTS and producer.dtype == np.int32
+    if not are_sums or producer.post_ops or node.post_ops or node.dtype != _F32:
+        return None
+    return producer.but(dtype=_F32, origins=origins_of([producer, node]), serial=node.serial)
+
+
+def into_parts(node: Node, uses: Uses) -> Node | None:
+    """What follows a concatenation joins the epilogues of its parts, if each can take it."""
+    if node.op != "elementwise" or (joined := node.src).op != "concatenate" or uses[joined] > 1:
+        return None
+    operands = {role: each for role, each in node.inputs.items() if role != "src"}
+    if not (
+        all(n.is_constant for n in operands.values()) and views.same_shape(joined.shape, node.shape)
+    ):
+        return None
+    axis, start, parts = joined.keywords["axis"], 0, {}
+    for name, part in joined.inputs.items():
+        cut = {
+            role: each
+            if each.shape[axis] == 1
+            else views.narrow(each, axis, start, part.shape[axis])
+            for role, each in operands.items()
+        }
+        own = node.but(inputs={"src": part} | cut, shape=part.shape)
+        if (fused := own if own.is_known else fuse(own, uses)) is None:
+            return None
+        parts[name], start = fused, start + part.shape[axis]
+    return joined.but(inputs=parts, dtype=node.dtype)
 
 
 def _suits(operand: Node, producer: Node) -> bool:

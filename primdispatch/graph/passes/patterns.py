@@ -121,6 +121,7 @@ def _attention(node: Node, uses: Uses) -> Node | None:
         if not all((*keys.shape[-2:], value.shape[-1])):
             continue
         key = views.moveaxis(keys, -1, -2)
+        mask = None if mask and mask.is_constant and not evaluate(mask).any() else mask
         new = layers.attention(query, key, value, mask, scale=factor * first * second)
         return _standing_for(new, node, *arrays, *filter(None, [mask]))
     return None

@@ -103,7 +103,9 @@ class Launches:
 
     def __init__(self, launches: Sequence[Launch]) -> None:
         launches = [launch for launch in launches if launch.tasks]
-        kernels = [kernel_for(launch.kernel) for launch in launches]
+        specs = {id(launch.kernel): launch.kernel for launch in launches}  # hashing one is slow
+        found = {key: kernel_for(spec) for key, spec in specs.items()}
+        kernels = [found[id(launch.kernel)] for launch in launches]
         records = list(map(_record, launches, kernels))
         self._records = np.array(list(itertools.chain(*records)), np.int64)
         self._alive = (kernels, [view.buffer for each in launches for view in each.views.values()])
