@@ -21,6 +21,7 @@ _WIDTH = 100
 _INDENT = " " * 11
 # Codes of the reasons that come from the machine or the caller, and would repeat down the list.
 _SHARED = (*EXECUTOR_CODES, "impl", "skip", "algorithm")
+_OF_THE_MACHINE = ("isa", "extra", "no_exec")
 _OUTRUN = ("estimate", "measured", "untimed")  # nothing is wrong but the time
 # For rich, and as CSS that reads on both light and dark pages.
 _STYLES = {
@@ -44,7 +45,7 @@ def lines(
     chosen: str | None,
     measured: Collection[str],
 ) -> list[Line]:
-    """Entries in the order of the list, each with its own reasons, then the reasons they share."""
+    """The choice, the other entries in the order of the list, and then the reasons they share."""
     outcome = (chosen, "chosen") if chosen else ("no implementation", "refused")
     result: list[Line] = [[("", ""), (problem, "name"), (" -> ", "quiet"), outcome]]
     result += [[(f"  {label:<9}", "quiet"), (text, "")] for label, text in facts.items()]
@@ -52,10 +53,14 @@ def lines(
 
     if not verdicts:
         return [*result, [("  ", ""), ("this engine has no list for the operation", "refused")]]
+    absent = [verdict for verdict in verdicts if _lacks(verdict)]
+    if len(absent) == len(verdicts):
+        absent = []
+    verdicts = [verdict for verdict in verdicts if verdict not in absent]
     everywhere = [r for r in verdicts[0].reasons if all(r in v.reasons for v in verdicts)]
     groups: dict[object, list[Verdict]] = {}
     own: dict[str, list[Reason]] = {}
-    for verdict in verdicts:
+    for verdict in sorted(verdicts, key=lambda verdict: verdict.impl != chosen):
         reasons = [r for r in verdict.reasons if r.code not in _SHARED and r not in everywhere]
         own[verdict.impl] = reasons
         if verdict.accepted or _is_outrun(verdict):
@@ -74,7 +79,7 @@ def lines(
         result += _reasons(first.waived, note="waived: ", with_fix=False)
 
     listed = {verdict.impl for group in groups.values() for verdict in group}
-    shared = list(_shared(verdicts, everywhere, listed))
+    shared = [*_shared(verdicts, everywhere, listed), *([_absent(absent)] if absent else ())]
     if groups and shared:
         result.append([])
     result += shared
@@ -82,6 +87,33 @@ def lines(
         hint = f"to run a slower entry all the same, name it: {outrun.reasons[0].fix}"
         result += [[], [("  ", ""), (hint, "fix")]]
     return result
+
+
+def _lacks(verdict: Verdict) -> list[Reason]:
+    """What this machine would need to run the entry."""
+    return [reason for reason in verdict.reasons if reason.code in _OF_THE_MACHINE]
+
+
+def _absent(verdicts: Sequence[Verdict]) -> Line:
+    """One line for the entries that this machine cannot run, whatever the problem."""
+    reasons = [reason for verdict in verdicts for reason in _lacks(verdict)]
+    executors = [verdict.impl.partition(":")[2] for verdict in verdicts]
+    causes = list(dict.fromkeys(reason.message for reason in reasons if reason.code != "isa"))
+    if isas := [str(reason.wanted) for reason in reasons if reason.code == "isa"]:
+        causes.append(f"this CPU has no {_listed(isas, 'or')}")
+    fixes = dict.fromkeys(reason.fix for reason in reasons if reason.fix)
+    return [
+        (f"  {'refused':<9}", "refused"),
+        (f"every {_listed(executors, 'and')} entry", "name"),
+        (f": {'; '.join(causes)}", ""),
+        *((f"  fix: {fix}", "fix") for fix in fixes),
+    ]
+
+
+def _listed(words: Sequence[str], conjunction: str) -> str:
+    """Each word once."""
+    *others, last = dict.fromkeys(words)
+    return f"{', '.join(others)} {conjunction} {last}" if others else last
 
 
 def _is_outrun(verdict: Verdict) -> bool:
@@ -123,11 +155,9 @@ def _scope(names: Sequence[str], everyone: list[str], reasons: list[Reason]) -> 
         if reason.code == "impl":
             return f"every entry but {reason.actual}"
     for half in (1, 0):  # whole executors, or else whole algorithms
-        *others, last = kinds = list(dict.fromkeys(name.split(":")[half] for name in names))
+        kinds = list(dict.fromkeys(name.split(":")[half] for name in names))
         if len(kinds) < len(names) == sum(name.split(":")[half] in kinds for name in everyone):
-            return (
-                f"every {', '.join(others)} and {last} entry" if others else f"every {last} entry"
-            )
+            return f"every {_listed(kinds, 'and')} entry"
     return ""
 
 

@@ -8,7 +8,7 @@ import re
 import attrs
 import pytest
 from rich.console import Console
-from support.cases import LISTED, algorithm_of, normal
+from support.cases import LISTED, RUNNABLE, algorithm_of, normal
 
 import primdispatch as pdx
 from primdispatch.api.binder import recent_calls
@@ -31,11 +31,24 @@ def report(request):
     return pdx.explain(pdx.ConvDesc.parse(text, tag), pdx.Attr(**attr))
 
 
+def can_run_here(verdict):
+    return not any(reason.code in ("isa", "extra", "no_exec") for reason in verdict.reasons)
+
+
+def test_the_choice_comes_first_and_what_cannot_run_here_takes_one_line():
+    report = pdx.explain(pdx.ConvDesc.parse("ic64ih56oc64kh3sh2ph1"))
+    entries = str(report).split("\n\n", 1)[1].splitlines()
+    assert entries[0].split()[:2] == ["chosen", report.chosen]
+    absent = {v.impl.split(":")[1] for v in report.verdicts if not can_run_here(v)}
+    (line,) = (line for line in entries if any(isa in line for isa in absent))
+    assert all(isa in line for isa in absent)
+
+
 def test_the_text_has_the_problem_the_choice_and_every_reason_and_fix(report):
     text = str(report)
     assert report.problem in text
     assert (report.chosen or "") in text.splitlines()[0]
-    for verdict in report.verdicts:
+    for verdict in filter(can_run_here, report.verdicts):
         for reason in verdict.reasons:
             assert reason.kind in ("unsupported", "heuristic")
             assert reason.message in text
@@ -107,7 +120,7 @@ def test_verbose_explains_once_and_times_each_call(level, reports, timings, monk
     printed = capsys.readouterr()
     assert not printed.out
     assert printed.err.count("ic3oc4") == reports + timings
-    assert all((algorithm_of(entry) in printed.err) == bool(reports) for entry in LISTED)
+    assert all((algorithm_of(entry) in printed.err) == bool(reports) for entry in RUNNABLE)
 
 
 def test_an_unknown_verbose_level_is_named(monkeypatch):
