@@ -9,7 +9,12 @@ import pytest
 # Modules and pages that import an extra.
 _NEEDS = {
     "torch": ["primdispatch/torch", "docs/pytorch.md"],
-    "onnx": ["primdispatch/onnx", "primdispatch/cli/model.py", "docs/onnx.md"],
+    "onnx": [
+        "primdispatch/onnx",
+        "primdispatch/cli/model.py",
+        "docs/onnx.md",
+        "tests/support/onnx_models.py",
+    ],
     "dask": ["primdispatch/dask.py", "docs/dask.md"],
     "pyopencl": ["primdispatch/backends/gpu/opencl.py", "docs/gpu.md"],
     "cupy": ["primdispatch/backends/gpu/cuda.py"],

@@ -60,7 +60,7 @@ def problem_options(args: argparse.Namespace) -> dict[str, str]:
 def _parser() -> argparse.ArgumentParser:
     parser = _Parser(
         prog="primdispatch",
-        description="Explain, check, time and tune convolutions, deconvolutions and matmuls.",
+        description="Explain, check, time and tune convolutions, matmuls and ONNX models.",
         epilog=f"example: primdispatch explain {_EXAMPLE} --tag nhwc",
         allow_abbrev=False,
     )
@@ -93,8 +93,11 @@ def _add_problem_arguments(command: argparse.ArgumentParser) -> None:
         ("--batch", "FILE", "a benchdnn batch file"),
         ("--log", "FILE", "what a program printed under ONEDNN_VERBOSE=1"),
         ("--shape", "INPUT:DIMS", "the shape of a model's input, such as image:1x3x224x224"),
+        ("--node", "NAME", "show this layer of a model in full; '*' shows each"),
     ):
         command.add_argument(flag, action="append", default=[], metavar=placeholder, help=text)
+    text = "values for a model's inputs, as numpy.savez writes them"
+    command.add_argument("--inputs", metavar="FILE", help=text)
     problem = command.add_argument_group("the problem, in benchdnn's terms; commas list values")
     drivers = problem.add_mutually_exclusive_group()
     for name, plural in DRIVERS.items():

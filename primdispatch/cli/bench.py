@@ -6,8 +6,8 @@ from argparse import Namespace
 import attrs
 from rich.text import Text
 
-from primdispatch.cli import gain, output, plot, problems, tables
-from primdispatch.cli.comparison import Comparison, Row, compare, total
+from primdispatch.cli import gain, layers, output, plot, problems, tables
+from primdispatch.cli.comparison import Comparison, Row, as_profiled, compare, total
 from primdispatch.desc.attr import Attr
 from primdispatch.desc.operation import Desc
 from primdispatch.tuning import hard_data
@@ -23,15 +23,18 @@ _DST_COPIES = 2.5  # the oracle keeps what a sum adds, and makes masks
 
 
 def run(args: Namespace) -> int:
-    found = problems.read(args, runs=True, dst_copies=_DST_COPIES)
     if args.plot is not None:
         plot.check_possible(args.plot)
+    found = problems.read(args, runs=True, dst_copies=_DST_COPIES)
     results: list[Comparison] = []
     compared = []  # on all their entries
     done: dict[tuple[Desc, Attr, bool], Comparison] = {}  # a model repeats its layers
     for index, case in enumerate(found.cases):
-        # A log asks what the dispatcher's choices would gain, and gets one table at the end.
-        only_chosen = args.command == "bench" and case.logged is not None
+        if case.table and case.table.is_whole:
+            results.append(as_profiled(case))
+            continue
+        # A log or a model asks about the dispatcher's choices, and gets one table at the end.
+        only_chosen = args.command == "bench" and bool(case.logged or case.table)
         key = (case.desc, case.attr, only_chosen)
         if key not in done:
             with output.progress_bar(index, len(found.cases)) as progress:
@@ -42,6 +45,14 @@ def run(args: Namespace) -> int:
             if not args.json:
                 _show(results[-1])
 
+    for table in (table for table in found.tables if not table.is_whole):
+        rows = (
+            layers.alone(r.case.row, r.report, r.chosen.seconds if r.chosen else None, True)
+            for r in results
+            if r.case.row and r.case.table is table
+        )
+        table.replace(rows, layers.ALONE)
+
     passed = all(result.passed for result in results)
     overall = total(compared) if args.command == "bench" else None
     if args.json:
@@ -51,7 +62,7 @@ def run(args: Namespace) -> int:
             problems=[result.to_dict() for result in results],
             total=attrs.asdict(overall) if overall else None,
             log=gain.totals(results, found.other_seconds) if args.command == "bench" else None,
-            unusable=found.unusable_as_dicts(),
+            **found.to_dict(),
         )
     else:
         if args.command == "bench":
@@ -62,10 +73,11 @@ def run(args: Namespace) -> int:
                 f"Total of {overall.problems} problems: chosen {duration(overall.chosen_seconds)}"
                 f" / best {duration(overall.best_seconds)} = {overall.ratio:.3f}"
             )
+        layers.show(found.tables, follows=any(not case.table for case in found.cases))
         if args.command == "check" or not passed:
             output.show(_outcome(results))
     if args.plot is not None:
-        plot.draw(results, args.plot)
+        plot.draw([each for each in results if not each.case.table], found.tables, args.plot)
     return 0 if passed else 1
 
 

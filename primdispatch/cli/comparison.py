@@ -103,6 +103,23 @@ def compare(
     return attrs.evolve(timed, rows=tuple(map(judged, timed.rows)))
 
 
+def as_profiled(case: Case) -> Comparison:
+    """A model's layer, with the time that it took among the others. Its result was not checked."""
+    assert case.row and case.row.report  # noqa: PT018
+    layer, report = case.row, case.row.report
+    verdict = next(each for each in report.verdicts if each.impl == report.chosen)
+    row = Row(
+        impl=verdict.impl,
+        chosen=True,
+        summary=verdict.summary,
+        estimated_seconds=verdict.seconds or 0.0,
+        seconds=layer.seconds,
+        gflops=layer.flops / layer.seconds / 1e9 if layer.seconds else None,
+        peak_share=layer.peak_share,
+    )
+    return Comparison(case, report, (row,))
+
+
 def _on_ordinary_data(
     case: Case, effort: timing.Effort, progress: timing.Progress, only_chosen: bool
 ) -> Comparison:

@@ -10,7 +10,7 @@ from typing import Any
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn
 
-from primdispatch.dispatch.report import Report
+from primdispatch.dispatch.render import Printable
 from primdispatch.tuning import timing
 from primdispatch.version import __version__
 
@@ -29,7 +29,7 @@ def show(content: Any = "") -> None:
     if console.is_terminal:
         console.print(content)
         return
-    if not isinstance(content, Report):
+    if not isinstance(content, Printable):
         console.width = _UNLIMITED_WIDTH
         with console.capture() as captured:
             console.print(content)

@@ -1,4 +1,4 @@
-"""`--plot`: a bar for each entry's speed, and a panel for each problem."""
+"""`--plot`: a panel for each problem, with its entries' speeds, and for each model."""
 
 import contextlib
 import io
@@ -10,17 +10,21 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from primdispatch.cli.comparison import Comparison
+from primdispatch.cli.layers import Table
 from primdispatch.core.counting import ceil_div
 from primdispatch.desc.checks import shown
 from primdispatch.errors import InvalidArguments
 from primdispatch.host.cpu import cpu_name
+from primdispatch.ops.window import by
 from primdispatch.units import duration
 
 _SUFFIXES = (".png", ".svg", ".pdf")
 _COLOURS = {"the dispatcher's choice": "#2a9d4a", "other entries": "#9db2c4", "wrong": "#d9534f"}
 _PANEL_INCHES, _BAR_INCHES = 7.0, 0.27
-_MOST_PIXELS = 40e6
+_MOST_PIXELS, _MOST_LAYERS = 40e6, 24
 
 
 def check_possible(file: str) -> None:
@@ -42,23 +46,27 @@ def check_possible(file: str) -> None:
         raise _unwritable(file, error) from None
 
 
-def draw(results: Sequence[Comparison], file: str) -> None:
+def draw(results: Sequence[Comparison], tables: Sequence[Table], file: str) -> None:
     from matplotlib.figure import Figure
     from matplotlib.lines import Line2D
     from matplotlib.patches import Patch
 
-    columns = max(1, round(math.sqrt(len(results) / 2)))
-    rows = ceil_div(len(results), columns)
-    bars = max(2, *(len(result.rows) for result in results))
+    panels = len(results) + len(tables)
+    columns = max(1, round(math.sqrt(panels / 2)))
+    rows, layers = ceil_div(panels, columns), [_layers(table) for table in tables]
+    bars = max(2, *(len(result.rows) for result in results), *map(len, layers))
     width, height = columns * _PANEL_INCHES, rows * (bars * _BAR_INCHES + 1) + 0.8
     figure = Figure((width, height), layout="constrained")
     for index, result in enumerate(results):
         _panel(figure.add_subplot(rows, columns, index + 1), result)
+    for index, (table, each) in enumerate(zip(tables, layers, strict=True), len(results)):
+        _model_panel(figure.add_subplot(rows, columns, index + 1), table, each)
     any_wrong = any(row.correct is False for result in results for row in result.rows)
     patches = [Patch(color=colour, label=label) for label, colour in _COLOURS.items()]
     peak = Line2D([], [], color="black", linestyle=":", label="measured peak")
     handles = [*patches[: 2 + any_wrong], peak]
-    figure.legend(handles=handles, loc="outside lower center", ncols=4, frameon=False)
+    if results:
+        figure.legend(handles=handles, loc="outside lower center", ncols=4, frameon=False)
     figure.suptitle(cpu_name())
     image = io.BytesIO()  # drawing takes seconds, and Ctrl-C must leave nothing behind
     dpi = min(130, math.sqrt(_MOST_PIXELS / (width * height)))
@@ -102,6 +110,35 @@ def _panel(axes: Any, result: Comparison) -> None:
     axes.set_xlim(0, 1.15 * max(peak, *speeds))
     threads = f" (threads: {result.peak.threads})" if result.peak else ""
     axes.set_xlabel(f"GFLOP/s of the direct algorithm{threads}", fontsize=9)
+    axes.invert_yaxis()
+    axes.spines[["top", "right"]].set_visible(False)
+
+
+def _layers(table: Table) -> list[tuple[str, float, str]]:
+    """The label, the time and the colour of each bar."""
+    (ours, others, outside), groups = _COLOURS.values(), table.explanation.folded()
+    bars = []
+    for first, *rest in groups[:_MOST_LAYERS]:
+        count = f"{len(rest) + 1} x " if rest else ""
+        label = f"{count}{'+'.join(dict.fromkeys(first.operations))[:30]} {by(first.shape)}"
+        seconds = sum(row.seconds for row in (first, *rest))
+        bars.append(
+            (f"{label}, {first.impl or 'outside'}", seconds, ours if first.impl else outside)
+        )
+    if smaller := [row.seconds for group in groups[_MOST_LAYERS:] for row in group]:
+        bars.append((f"{len(smaller):,} smaller", sum(smaller), others))
+    return bars
+
+
+def _model_panel(axes: Any, table: Table, layers: list[tuple[str, float, str]]) -> None:
+    title = f"{Path(table.file).name}: {duration(table.explanation.seconds)}"
+    axes.set_title(title, fontsize=9, loc="right", parse_math=False)
+    labels, seconds, colours = ([layer[index] for layer in layers] for index in range(3))
+    bars = axes.barh(range(len(layers)), np.multiply(seconds, 1e3), color=colours)
+    axes.set_yticks(range(len(layers)), labels, fontsize=7, parse_math=False)
+    axes.bar_label(bars, [duration(layer[1]) for layer in layers], padding=3, fontsize=7)
+    axes.margins(x=0.2, y=0.01)
+    axes.set_xlabel("milliseconds", fontsize=9)
     axes.invert_yaxis()
     axes.spines[["top", "right"]].set_visible(False)
 

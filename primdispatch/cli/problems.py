@@ -2,23 +2,25 @@
 
 import re
 from argparse import Namespace
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import attrs
 
-from primdispatch.cli import output
+from primdispatch.cli import layers, output
 from primdispatch.cli.arguments import problem_options
 from primdispatch.core.problem import Problem
 from primdispatch.desc import checks
 from primdispatch.desc.attr import MAX_THREADS, Attr
 from primdispatch.desc.operation import Desc
 from primdispatch.dispatch import walk
+from primdispatch.dispatch.report import problem_of
 from primdispatch.errors import InvalidArguments
 from primdispatch.formats import options
 from primdispatch.formats.batch import read_batch
 from primdispatch.formats.log import read_log
-from primdispatch.formats.requests import Logged, Reading, Request, Unusable
+from primdispatch.formats.requests import Logged, Place, Reading, Request, Unusable, updated
+from primdispatch.graph.explanation import Row
 from primdispatch.host import free_memory
 from primdispatch.host.cpu import core_budget
 from primdispatch.ops.descriptors import normalise
@@ -34,10 +36,13 @@ class Case:
     attr: Attr
     one_call: bool
     logged: Logged | None = None
+    row: Row | None = None  # of a model
+    table: layers.Table | None = None  # that shows it, in place of a report of its own
+    exact: Problem | None = None  # as a session has it, which need not have a descriptor
 
     @property
     def problem(self) -> Problem:
-        return normalise(self.desc, self.attr, self.one_call)
+        return self.exact or normalise(self.desc, self.attr, self.one_call)
 
     def to_dict(self) -> dict[str, Any]:
         return {"name": self.name, "logged": attrs.asdict(self.logged) if self.logged else None}
@@ -48,12 +53,15 @@ class Problems:
     cases: list[Case] = attrs.Factory(list)
     unusable: list[Unusable] = attrs.Factory(list)
     other_seconds: dict[str, float] = attrs.Factory(dict)  # of the logs' other primitives
+    tables: list[layers.Table] = attrs.Factory(list)
 
-    def unusable_as_dicts(self) -> list[dict[str, Any]]:
-        return [
+    def to_dict(self) -> dict[str, Any]:
+        """The fields that the JSON of every command has."""
+        unusable = [
             {**attrs.asdict(item.place), "reason": item.reason, "count": item.count}
             for item in self.unusable
         ]
+        return {"models": [table.to_dict() for table in self.tables], "unusable": unusable}
 
 
 def read(args: Namespace, runs: bool, dst_copies: float = 0) -> Problems:
@@ -63,22 +71,29 @@ def read(args: Namespace, runs: bool, dst_copies: float = 0) -> Problems:
     command `runs` the problems, they must fit in memory, with `dst_copies` more results.
     """
     dispatch, found = _dispatch(args), Problems()
-    for file, reading in _readings(args):
-        before = len(found.cases)
+
+    def cases_of(reading: Reading, **fields: Any) -> Iterator[Case]:
         for request in reading.requests:
             try:
-                case = case_of(request, dispatch, args.one_call)
+                case = attrs.evolve(case_of(request, dispatch, args.one_call), **fields)
                 _check(case, runs, dst_copies)
-                found.cases.append(case)
+                yield case
             except (InvalidArguments, MemoryError) as error:
                 if request.place is None:
                     raise
                 count = request.logged.calls if request.logged else 1
                 reading.reject(request.place, str(error), count)
+
+    for file, reading in _readings(args):
+        before = len(found.cases), len(found.tables)
+        if reading is None:
+            found.cases += _layers(file, args, dispatch, found, reading := Reading(), cases_of)
+        else:
+            found.cases += cases_of(reading)
         unusable = sorted(
             reading.unusable.values(), key=lambda u: (u.place.file, u.place.line or 0)
         )
-        if len(found.cases) == before:
+        if (len(found.cases), len(found.tables)) == before:
             raise InvalidArguments(_nothing_in(file, unusable))
         found.unusable += unusable
         for kind, seconds in reading.other_seconds.items():
@@ -114,19 +129,64 @@ def _check(case: Case, runs: bool, dst_copies: float) -> None:
         free_memory.require(memory_needed(p, able) + copies, str(desc))
 
 
-def _readings(args: Namespace) -> Iterator[tuple[str, Reading]]:
+def _layers(
+    file: str,
+    args: Namespace,
+    dispatch: Attr,
+    found: Problems,
+    rejected: Reading,
+    cases_of: Callable[..., Iterator[Case]],
+) -> Iterator[Case]:
+    """A model's. Unless each is to be shown by itself, `found` gains a table for them."""
+    try:
+        from primdispatch.cli.model import explained
+    except ImportError:
+        raise InvalidArguments(
+            "reading a model needs onnx: install primdispatch with its [onnx] extra"
+        ) from None
+    flags = {name: v for name, v in problem_options(args).items() if name not in ("driver", "mb")}
+    fpmath = flags.pop("attr-fpmath") if list(flags) == ["attr-fpmath"] else "strict"
+    is_whole, has_table = not (flags or args.one_call), not (args.node or args.command == "check")
+    is_profiled = is_whole and has_table and args.command == "bench"
+    # Where the session's own choices do not show, they only have to exist.
+    attr = attrs.evolve(dispatch, fpmath=fpmath)
+    if not (is_whole and has_table) or args.command == "tune":
+        attr = attrs.evolve(attr, heuristics="default", impl=None, skip=())
+    table = layers.Table(file, explained(file, args, attr, is_profiled), is_whole)
+    rows = table.explanation.layers
+    found.tables += [table] if has_table else []
+    for row in layers.named(rows, args.node, file) if args.node else rows:
+        place, report = Place(file, node=layers.label(row)), row.report
+        fields: dict[str, Any] = {"row": row, "table": table if has_table else None}
+        is_general = is_whole and (
+            args.command == "tune" or (args.node and args.command == "explain")
+        )
+        if row.operations == ("copy",) and args.command == "tune":
+            continue
+        if not (report and (report.desc or is_general)):
+            if args.node:
+                rejected.reject(place, row.reason or "it is no convolution or matmul")
+        elif is_whole:
+            steering = {name: getattr(dispatch, name) for name in ("heuristics", "impl", "skip")}
+            own = walk.for_its_list(p := problem_of(report), attrs.evolve(report.attr, **steering))
+            exact = None if args.command in ("check", "bench") else p
+            name = output.printable(layers.label(row)[:120])
+            yield Case(name, report.desc, own, False, exact=exact, **fields)
+        else:
+            reading = Reading(unusable=rejected.unusable)
+            reading.add(Request(report.desc, updated(layers.options_of(report), flags), place))
+            yield from cases_of(reading, **fields)
+
+
+def _readings(args: Namespace) -> Iterator[tuple[str, Reading | None]]:
+    """A model has none."""
     flags = problem_options(args)
-    if args.shape and not any(map(_is_model, args.problems)):
-        raise InvalidArguments("--shape is for the inputs of an ONNX model, and there is none")
+    for flag in ("shape", "inputs", "node"):
+        if getattr(args, flag) and not any(map(_is_model, args.problems)):
+            raise InvalidArguments(f"--{flag} is for an ONNX model, and there is none")
     for text in args.problems:
         if _is_model(text):
-            try:
-                from primdispatch.cli.model import read_model
-            except ImportError:
-                raise InvalidArguments(
-                    "reading a model needs onnx: install primdispatch with its [onnx] extra"
-                ) from None
-            yield text, read_model(text, flags, args.shape)
+            yield text, None
         else:
             reading = Reading()
             reading.add(Request(text, flags))

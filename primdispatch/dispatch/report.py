@@ -103,3 +103,8 @@ class Report(render.Printable):
         for name in ("impl", "skip", "max_isa", "max_scratch", "deterministic", "engine"):
             if (value := getattr(self.attr, name)) != getattr(Attr(), name):
                 yield f"{name}={value!r}"
+
+
+def problem_of(report: Report) -> Problem:
+    """The problem as the implementations saw it."""
+    return report._problem

@@ -1,4 +1,4 @@
-"""The ONNX operators, and models on the command line."""
+"""Our operators in ONNX's reference evaluator."""
 
 import importlib
 import json
@@ -29,7 +29,10 @@ def node_tests():
         patch.setattr(package, "import_recursive", lambda package: None)
         for name in OPERATORS:
             importlib.import_module(f"{package.__name__}.{name.lower()}")
-        return package.collect_testcases(None)
+        return list(package.collect_testcases(None))
+
+
+NODE_TESTS = node_tests()
 
 
 def model_of(nodes, inputs, constants=None, functions=()):
@@ -71,18 +74,17 @@ def values(dtype, *shape):
 
 
 def test_the_node_tests_cover_every_operator():
-    assert {case.model.graph.node[0].op_type for case in node_tests()} == set(OPERATORS)
+    assert {case.model.graph.node[0].op_type for case in NODE_TESTS} == set(OPERATORS)
 
 
-@pytest.mark.parametrize("case", node_tests(), ids=lambda case: case.name)
+@pytest.mark.parametrize("case", NODE_TESTS, ids=lambda case: case.name)
 def test_node_tests_on_each_entry_that_accepts(case, tmp_path, capsys):
     (inputs, (expected,)), names = case.data_sets[0], (v.name for v in case.model.graph.input)
     feeds = dict(zip(names, inputs, strict=True))
     onnx.save(case.model, tmp_path / "node.onnx")
     assert main(["explain", str(tmp_path / "node.onnx"), "--json"]) == 0
-    (problem,) = json.loads(capsys.readouterr().out)["problems"]
-    passed = []
-    for impl in (None, *(verdict["impl"] for verdict in problem["verdicts"])):
+    problems, passed = json.loads(capsys.readouterr().out)["problems"], []
+    for impl in (None, *(verdict["impl"] for verdict in problems[0]["verdicts"])):
         try:
             result = ours(case.model, feeds, impl=impl)
         except pdx.Unimplemented:
@@ -91,14 +93,14 @@ def test_node_tests_on_each_entry_that_accepts(case, tmp_path, capsys):
             result, expected, case.rtol, case.atol, err_msg=impl, strict=True
         )
         passed.append(impl)
-    runnable = [v["impl"] for v in problem["verdicts"] if v["seconds"] is not None]
-    assert {None, "reference:numpy", *runnable} <= set(passed)
+    runnable = ({v["impl"] for v in p["verdicts"] if v["seconds"] is not None} for p in problems)
+    assert {None, "reference:numpy", *set.intersection(*runnable)} <= set(passed)
 
 
 @pytest.mark.parametrize("operator", ["Conv", "ConvTranspose"])
 @settings(max_examples=40)
 @given(data=st.data(), rank=st.integers(1, 3), group=st.integers(1, 2))
-def test_windows_agree_with_onnx_runtime(operator, data, rank, group, tmp_path_factory):
+def test_windows_agree_with_onnx_runtime(operator, data, rank, group):
     def per_axis(least, most, count=rank):
         return data.draw(st.lists(st.integers(least, most), min_size=count, max_size=count))
 
@@ -125,13 +127,6 @@ def test_windows_agree_with_onnx_runtime(operator, data, rank, group, tmp_path_f
     model, feeds = one_node(operator, *arrays, **attributes)
     expected = onnx_runtimes(model, feeds)
     np.testing.assert_array_equal(ours(model, feeds, impl="reference"), expected, strict=True)
-
-    path = tmp_path_factory.getbasetemp() / "window.onnx"
-    onnx.save(model, path)
-    (request,) = (
-        importlib.import_module("primdispatch.cli.model").read_model(str(path), {}, []).requests
-    )
-    assert request.sizes.dst.dims == expected.shape
 
 
 def test_qlinear_conv_for_each_channel_agrees_with_onnx_runtime():
@@ -272,7 +267,7 @@ def by_definition(x, w, transposed, group, strides, dilations, pads):
 @pytest.mark.parametrize("operator", ["Conv", "ConvTranspose", "ConvInteger"])
 @settings(max_examples=10)
 @given(data=st.data(), rank=st.integers(4, 5), group=st.integers(1, 2))
-def test_more_than_three_spatial_axes(operator, data, rank, group, tmp_path_factory):
+def test_more_than_three_spatial_axes(operator, data, rank, group):
     def per_axis(least, most, count=rank):
         return data.draw(st.lists(st.integers(least, most), min_size=count, max_size=count))
 
@@ -287,12 +282,7 @@ def test_more_than_three_spatial_axes(operator, data, rank, group, tmp_path_fact
         third = values("f4", 3 * group)
         expected = by_definition(x, w, transposed, **window) + third.reshape(-1, *(1,) * rank)
     model, feeds = one_node(operator, x, w, third, **window)
-    np.testing.assert_array_equal(ours(model, feeds), expected)
-
-    onnx.save(model, path := tmp_path_factory.getbasetemp() / "axes.onnx")
-    read_model = importlib.import_module("primdispatch.cli.model").read_model
-    (request,) = read_model(str(path), {}, []).requests
-    assert np.prod(request.sizes.dst.dims) == expected.size
+    np.testing.assert_array_equal(ours(model, feeds, max_isa="numpy"), expected)
 
 
 @pytest.mark.parametrize("operator", ["MatMul", "MatMulInteger"])
@@ -323,77 +313,3 @@ def test_a_bad_attribute_is_named_with_its_node(attributes):
 def test_only_the_dispatch_can_be_steered(keyword):
     with pytest.raises(pdx.InvalidArguments, match=next(iter(keyword))):
         pdx_onnx.operators(**keyword)
-
-
-@pytest.fixture
-def network(tmp_path):
-    """With open sizes, a function, a branch, and weights in a file that is missing."""
-    node = helper.make_node
-    up = node("ConvTranspose", ["i", "k"], ["o"], strides=[2, 2])
-    function = helper.make_function(
-        "local", "Up", ["i", "k"], ["o"], [up], [helper.make_opsetid("", 21)]
-    )
-    product = node("MatMul", ["b", "b"], ["square"], name="gram")
-    branches = {
-        name: helper.make_graph(
-            [inner], name, [], [helper.make_empty_tensor_value_info(inner.output[0])]
-        )
-        for name, inner in (("then_branch", product), ("else_branch", node("Relu", ["b"], ["r"])))
-    }
-    nodes = [
-        node("Conv", ["x", "w", "bias"], ["a"], name="stem", strides=[2, 2], pads=[1, 1, 1, 1]),
-        node("Up", ["a", "k"], ["b"], domain="local"),
-        node("Conv", ["fixed", "w"], ["unused"], name="side"),
-        node("If", ["flag"], ["y"], **branches),
-    ]
-    constants = {
-        "w": values("f4", 4, 3, 3, 3),
-        "bias": values("f4", 4),
-        "k": values("f4", 4, 2, 2, 2),
-    }
-    inputs = {"x": ["N", 3, "H", "W"], "fixed": ["N", 3, 5, 5], "flag": np.array(True)}
-    model = model_of(nodes, inputs, constants, [function])
-    path = tmp_path / "Net.ONNX"
-    onnx.save(model, path, "protobuf", save_as_external_data=True, location="w", size_threshold=0)
-    (tmp_path / "w").unlink()
-    return str(path)
-
-
-def test_every_node_of_a_model_is_benched(network, capsys):
-    assert main(["bench", network, "--shape=x:2x3x8x8", "--impl=reference", "--json"]) == 0
-    found = json.loads(capsys.readouterr().out)["problems"]
-    assert [problem["name"].split()[0] for problem in found] == [
-        "Conv",
-        "ConvTranspose",
-        "Conv",
-        "MatMul",
-    ]
-    assert [problem["problem"].split("_iw")[0] for problem in found] == [
-        "mb2_ic3oc4_ih8oh4kh3sh2dh0ph1",
-        "mb2_ic4oc2_ih4oh8kh2sh2dh0ph0",
-        "mb2_ic3oc4_ih5oh3kh3sh1dh0ph0",
-        "2x2x8x8:2x2x8x8",
-    ]
-
-
-def test_nodes_of_unknown_shape_are_reported(network, capsys):
-    assert main(["explain", network, "--mb=5"]) == 0
-    out, err = capsys.readouterr()
-    assert out.startswith("Conv side\nmb5_")
-    assert "Conv stem: the shape of 'x' is unknown" in err
-    assert err.endswith("3 nodes could not be used\n")
-
-
-@pytest.mark.parametrize(
-    "flag", ["--shape=y:1x3", "--shape=x:1x4x8x8", "--shape=x:1x3x8", "--mb=x"]
-)
-def test_a_shape_that_does_not_suit(network, capsys, flag):
-    assert main(["explain", network, flag]) == 2
-    assert flag.split("=")[0] in capsys.readouterr().err
-
-
-@pytest.mark.parametrize("content", [b"", b"version https://git-lfs", b"\x08\x07:\xff\x01"])
-def test_a_file_that_is_no_model(tmp_path, capsys, content):
-    (tmp_path / "m.onnx").write_bytes(content)
-    assert main(["explain", str(tmp_path / "m.onnx")]) == 2
-    assert capsys.readouterr().err.count("\n") == 1

@@ -1,0 +1,62 @@
+"""The bodies by which ONNX defines some of its operators in terms of others."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Sequence
+from typing import Any
+
+import onnx
+from onnx import helper
+
+from primdispatch.core.view import Dtype
+from primdispatch.graph.nodes import Unsupported
+from primdispatch.onnx.graphs import Graph, Operation, Reader
+from primdispatch.onnx.inlining import Inliner, opsets_of
+
+_bodies: weakref.WeakKeyDictionary[Operation, dict[Any, Graph]] = weakref.WeakKeyDictionary()
+
+
+def body_of(operation: Operation, dtypes: Sequence[Dtype | None]) -> Graph:
+    """Its inputs and outputs are those that the operation does not leave out."""
+    known = _bodies.setdefault(operation, {})
+    if (key := tuple(map(str, dtypes))) not in known:
+        known[key] = _body(operation, dtypes)
+    return known[key]
+
+
+def _body(operation: Operation, dtypes: Sequence[Dtype | None]) -> Graph:
+    node, opset = alone(operation), operation.opsets[""]
+    schema = onnx.defs.get_schema(node.op_type, opset)
+    versions = [*schema.function_opset_versions, *schema.context_dependent_function_opset_versions]
+    version = max((n for n in versions if n <= opset), default=min(versions, default=opset))
+    given = {each.name for each in node.attribute}
+    defaults = (each.default_value for name, each in schema.attributes.items() if name not in given)
+    node.attribute.extend(each for each in defaults if each.name)
+    if schema.has_context_dependent_function:
+        types = [onnx.TypeProto() for _ in dtypes]
+        for kind, dtype in zip(types, dtypes, strict=True):
+            if dtype is not None:
+                kind.tensor_type.elem_type = helper.np_dtype_to_tensor_dtype(dtype)
+        message = schema.get_context_dependent_function_with_opset_version(
+            version, node.SerializeToString(), [kind.SerializeToString() for kind in types]
+        )
+    else:
+        message = schema.get_function_with_opset_version(version)
+    if not message:
+        raise Unsupported("ONNX gives it no body for these types")
+    function = onnx.FunctionProto.FromString(message)
+    inputs, outputs = (
+        [helper.make_empty_tensor_value_info(name) for name in names if name]
+        for names in (node.input, node.output)
+    )
+    graph = helper.make_graph(Inliner().body(function, node), "body", inputs, outputs)
+    return Reader().graph(graph, opsets_of(function))
+
+
+def alone(operation: Operation) -> Any:
+    """The NodeProto, with a name of its own for each input and each output that is read."""
+    node = onnx.NodeProto.FromString(operation.message)
+    node.input[:] = [name and f"input {index}" for index, name in enumerate(operation.inputs)]
+    node.output[:] = [name and f"output {index}" for index, name in enumerate(operation.outputs)]
+    return node

@@ -1,0 +1,106 @@
+"""From a file, its bytes or its message to a checked graph, with the local functions inlined."""
+
+from __future__ import annotations
+
+import os
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import attrs
+import numpy as np
+import onnx
+from google.protobuf.message import DecodeError  # type: ignore[import, unused-ignore]
+
+from primdispatch.desc import checks
+from primdispatch.desc.dtypes import Array
+from primdispatch.errors import InvalidArguments
+from primdispatch.onnx.graphs import Graph, Reader, blaming
+from primdispatch.onnx.inlining import opsets_of
+from primdispatch.onnx.signature import NodeArg, made_up, node_arg
+from primdispatch.units import size
+
+MAX_BYTES = 2 << 30  # protobuf's own limit; weights in other files do not count
+
+
+@attrs.frozen
+class Metadata:
+    """With the names that ONNX Runtime gives them."""
+
+    producer_name: str
+    graph_name: str
+    domain: str
+    description: str
+    graph_description: str
+    version: int
+    custom_metadata_map: dict[str, str]
+
+
+class Model(NamedTuple):
+    graph: Graph
+    inputs: list[NodeArg]  # with those that have an initializer for their default
+    metadata: Metadata
+    absent: list[str]  # tensors whose values were made up
+
+
+def read_model(source: Any, needs_weights: bool = True) -> Model:
+    """Without `needs_weights`, a tensor whose file is missing gets made-up values."""
+    is_path = isinstance(source, str | os.PathLike)
+    label = os.fsdecode(source) if is_path else "the model"
+    folder, absent = Path(label).parent if is_path else None, list[str]()
+
+    def tensor(proto: Any) -> Array:
+        with blaming(f"tensor {proto.name}"):
+            if proto.data_location != proto.EXTERNAL:
+                return np.asarray(onnx.numpy_helper.to_array(proto))
+            if folder is None:
+                raise InvalidArguments("its values are in another file, so give the model's path")
+            file = folder / {each.key: each.value for each in proto.external_data}["location"]
+            if os.path.lexists(file):
+                return np.asarray(onnx.numpy_helper.to_array(proto, str(folder)))
+            if needs_weights:
+                raise InvalidArguments(f"its file, {checks.shown(str(file))}, is missing")
+            absent.append(proto.name)
+            return made_up(tuple(proto.dims), onnx.helper.tensor_dtype_to_np_dtype(proto.data_type))
+
+    proto = _message(_content(label) if is_path else source, label)
+    with blaming(label):
+        graph = Reader(proto.functions, tensor).graph(proto.graph, opsets_of(proto))
+        for name in graph.captured:
+            reader = next((each for each in graph.operations if name in each.reads), "an output")
+            raise InvalidArguments(f"{reader}: nothing defines {checks.shown(name)}")
+        inputs = list(map(node_arg, proto.graph.input))
+    metadata = Metadata(
+        proto.producer_name,
+        proto.graph.name,
+        proto.domain,
+        proto.doc_string,
+        proto.graph.doc_string,
+        proto.model_version,
+        {each.key: each.value for each in proto.metadata_props},
+    )
+    return Model(graph, inputs, metadata, absent)
+
+
+def _content(file: str) -> bytes:
+    try:
+        with open(file, "rb") as stream:
+            if (length := os.fstat(stream.fileno()).st_size) > MAX_BYTES:
+                raise InvalidArguments(f"{file} passes the limit of {size(MAX_BYTES)}")
+            return stream.read(length)
+    except OSError as error:
+        raise InvalidArguments(f"cannot read {checks.shown(file)}: {error.strerror}") from None
+
+
+def _message(source: Any, label: str) -> Any:
+    if isinstance(source, bytes | bytearray | memoryview):
+        try:
+            source = onnx.load_model_from_string(bytes(source))
+        except DecodeError as error:
+            raise InvalidArguments(f"{label} is not a sound ONNX model: {error}") from None
+    if not isinstance(source, onnx.ModelProto):
+        raise InvalidArguments(
+            f"a model is a path, bytes or a ModelProto, got {checks.shown(source)}"
+        )
+    if not source.graph.output:
+        raise InvalidArguments(f"{label} is not a sound ONNX model: it has no graph with outputs")
+    return source

@@ -1,0 +1,32 @@
+"""For each operator, the function that makes its nodes from the operation and its inputs' nodes.
+
+A function raises `Unsupported` for a case that is left to ONNX's reference implementation.
+"""
+
+from primdispatch.onnx.graphs import Operation
+from primdispatch.onnx.table import (  # noqa: F401  (they fill the table)
+    attention,
+    drawing,
+    elementwise,
+    images,
+    indexing,
+    moving,
+    norms,
+    products,
+    quantised,
+    reductions,
+    shapes,
+)
+from primdispatch.onnx.table.entries import TRANSLATIONS, Expanded
+
+__all__ = ["NEWEST_OPSET", "TRANSLATIONS", "Expanded", "shaping_inputs"]
+
+NEWEST_OPSET = 29  # a later definition may have attributes that these functions would overlook
+
+
+def shaping_inputs(operation: Operation) -> list[str]:
+    """Those whose values its translation reads."""
+    entry = TRANSLATIONS.get(operation.type)
+    if entry is None or entry.reads_from is None:
+        return []
+    return [name for name in operation.inputs[entry.reads_from :] if name]

@@ -1,0 +1,237 @@
+"""Operators that compute each element by itself. Floats go to the primitives, the rest to NumPy."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from primdispatch.core.view import Dtype
+from primdispatch.desc.dtypes import BYTES, FLOATS, Array, type_name
+from primdispatch.graph import arithmetic, layers, views
+from primdispatch.graph.arithmetic import binary, host, unary
+from primdispatch.graph.constants import constant, scalar
+from primdispatch.graph.nodes import Node, Unsupported
+from primdispatch.onnx.graphs import Operation
+from primdispatch.onnx.table.entries import (
+    BOOL,
+    Expanded,
+    dtype_of,
+    number,
+    require_one_type,
+    translates,
+)
+
+
+def truncated_quotient(a: Array, b: Array) -> Any:
+    """ONNX divides integers as C does."""
+    return (a - np.fmod(a, b)) // b
+
+
+# Each with the attributes that are its alpha and beta, and their defaults.
+_ACTIVATIONS: dict[str, tuple[str, dict[str, float]]] = {
+    **{name: (name.lower(), {}) for name in ("Sigmoid", "Tanh", "Softplus", "Mish", "HardSwish")},
+    **{name: (name.lower(), {}) for name in ("Exp", "Log", "Sqrt", "Erf", "Round")},
+    "LeakyRelu": ("leaky_relu", {"alpha": 0.01}),
+    "Elu": ("elu", {"alpha": 1.0}),
+    "Swish": ("silu", {"alpha": 1.0}),
+    "HardSigmoid": ("hardsigmoid", {"alpha": 0.2, "beta": 0.5}),
+}
+_ON_NUMPY: dict[str, Callable[..., Any]] = {
+    **{name: getattr(np, name.lower()) for name in ("Floor", "Ceil", "Sign")},
+    **{name: getattr(np, name.lower()) for name in ("Sin", "Cos", "Tan", "Sinh", "Cosh")},
+    **{f"A{name}": getattr(np, f"arc{name}") for name in ("sin", "cos", "tan")},
+    **{f"A{name}": getattr(np, f"arc{name}") for name in ("sinh", "cosh", "tanh")},
+    **dict.fromkeys(("Not", "BitwiseNot"), np.invert),
+    **dict.fromkeys(("And", "BitwiseAnd"), np.bitwise_and),
+    **dict.fromkeys(("Or", "BitwiseOr"), np.bitwise_or),
+    **dict.fromkeys(("Xor", "BitwiseXor"), np.bitwise_xor),
+}
+_COMPARISONS = {
+    "Equal": np.equal,
+    "Less": np.less,
+    "LessOrEqual": np.less_equal,
+    "Greater": np.greater,
+    "GreaterOrEqual": np.greater_equal,
+}
+_ON_INTEGERS: dict[str, Callable[..., Any]] = {
+    "add": np.add,
+    "sub": np.subtract,
+    "mul": np.multiply,
+    "div": truncated_quotient,
+    "min": np.minimum,
+    "max": np.maximum,
+}
+
+
+def on_numpy(function: Callable[..., Any], *inputs: Node, dtype: Dtype | None = None) -> Node:
+    shape = views.broadcast_shapes(*(each.shape for each in inputs))
+    return host(function, inputs, shape, inputs[0].dtype if dtype is None else dtype)
+
+
+def combined(name: str, a: Node, b: Node) -> Node:
+    """`name` is that of a `Binary`."""
+    require_one_type(a, b)
+    return binary(name, a, b) if a.is_float else on_numpy(_ON_INTEGERS[name], a, b)
+
+
+def _aligned(op: Operation, a: Node, b: Node) -> Node:
+    """Before opset 7, an attribute says where the axes of `b` start."""
+    if op.get("axis") is None or not op.get("broadcast"):
+        return b
+    return views.reshape(b, (*b.shape, *(1,) * (a.ndim - b.ndim - op.get("axis") % a.ndim)))
+
+
+@translates("Add", "Sub", "Mul", "Div")
+def _arithmetic(op: Operation, a: Node, b: Node) -> Node:
+    return combined(op.type.lower(), a, _aligned(op, a, b))
+
+
+@translates("Sum", "Mean", "Min", "Max")
+def _of_many(op: Operation, *inputs: Node) -> Node:
+    name = op.type.lower() if op.type in ("Min", "Max") else "add"
+    result = functools.reduce(functools.partial(combined, name), inputs)
+    return binary("div", result, len(inputs)) if op.type == "Mean" else result
+
+
+@translates(*_ACTIVATIONS)
+def _activation(op: Operation, x: Node) -> Node:
+    name, defaults = _ACTIVATIONS[op.type]
+    return unary(x, name, *(op.get(*each) for each in defaults.items()))
+
+
+@translates(*_ON_NUMPY, *_COMPARISONS)
+def _without_primitive(op: Operation, x: Node, *others: Node) -> Node:
+    require_one_type(x, *others)
+    inputs = (x, *(_aligned(op, x, each) for each in others))
+    if op.type in _COMPARISONS:
+        return on_numpy(_COMPARISONS[op.type], *inputs, dtype=BOOL)
+    return on_numpy(_ON_NUMPY[op.type], *inputs)
+
+
+@translates("Celu", "Softsign", "Shrink", "ThresholdedRelu", "SwiGLU", "GeGLU", "RotaryEmbedding")
+def _by_definition(op: Operation, *inputs: Node | None) -> Node:
+    raise Expanded
+
+
+@translates("Relu")
+def _relu(op: Operation, x: Node) -> Node:
+    return unary(x, "relu") if x.is_float else combined("max", x, constant(0, x.dtype))
+
+
+@translates("Abs")
+def _abs(op: Operation, x: Node) -> Node:
+    return unary(x, "abs") if x.is_float else on_numpy(np.absolute, x)
+
+
+@translates("Neg")
+def _negative(op: Operation, x: Node) -> Node:
+    return binary("mul", x, -1) if x.is_float else on_numpy(np.negative, x)
+
+
+@translates("Reciprocal")
+def _reciprocal(op: Operation, x: Node) -> Node:
+    return binary("div", 1, x)
+
+
+@translates("Gelu")
+def _gelu(op: Operation, x: Node) -> Node:
+    return unary(x, {"none": "gelu", "tanh": "gelu_tanh"}[op.get("approximate", "none")])
+
+
+@translates("Selu")
+def _selu(op: Operation, x: Node) -> Node:
+    curve = unary(x, "elu", op.get("alpha", 1.6732631921768188))
+    return binary("mul", curve, op.get("gamma", 1.0507010221481323))
+
+
+@translates("PRelu")
+def _prelu(op: Operation, x: Node, slope: Node) -> Node:
+    is_per_channel = op.version < 7 and slope.ndim == 1
+    return binary("prelu", x, layers.per_channel(x, slope) if is_per_channel else slope)
+
+
+@translates("Clip")
+def _clip(op: Operation, x: Node, low: Node | None = None, high: Node | None = None) -> Node:
+    bounds = [
+        scalar(given) if given else op.get(name, default)
+        for name, given, default in (("min", low, -np.inf), ("max", high, np.inf))
+    ]
+    if x.is_float and None not in bounds and bounds[0] <= bounds[1]:  # type: ignore[operator]
+        return unary(x, "relu6") if bounds == [0, 6] else unary(x, "clip", *bounds)
+    for name, attribute, bound in (("max", "min", low), ("min", "max", high)):
+        if bound or attribute in op.attributes:
+            x = combined(name, x, views.reshape(bound or constant(op.get(attribute), x.dtype), ()))
+    return x
+
+
+@translates("Pow")
+def _power(op: Operation, x: Node, exponent: Node) -> Node:
+    exponent = _aligned(op, x, exponent)
+    if x.is_float and (value := scalar(exponent)) in arithmetic.POWERS:
+        return views.with_axes(arithmetic.power(x, value), exponent.ndim)
+    return on_numpy(_raised, x, exponent)
+
+
+def _raised(x: Array, exponent: Array) -> Any:
+    is_whole = x.dtype.kind in "iu" and exponent.dtype.kind in "iu" and (exponent >= 0).all()
+    if is_whole:
+        return np.power(x, exponent.astype(x.dtype))
+    return np.power(x, exponent, dtype=None if x.dtype.kind == "f" else float).astype(x.dtype)
+
+
+@translates("Mod")
+def _remainder(op: Operation, a: Node, b: Node) -> Node:
+    require_one_type(a, b)
+    return on_numpy(np.fmod if op.get("fmod") else np.remainder, a, b)
+
+
+@translates("IsNaN")
+def _is_nan(op: Operation, x: Node) -> Node:
+    return arithmetic.is_nan(x)
+
+
+@translates("IsInf")
+def _is_infinite(op: Operation, x: Node) -> Node:
+    signs = {"detect_negative": np.isneginf, "detect_positive": np.isposinf}
+    tests = [test for name, test in signs.items() if op.get(name, 1)]
+    if not tests:
+        return views.broadcast(constant(False), x.shape)
+    return on_numpy(tests[0] if len(tests) == 1 else np.isinf, x, dtype=BOOL)
+
+
+@translates("Where")
+def _where(op: Operation, condition: Node, then: Node, otherwise: Node) -> Node:
+    require_one_type(then, otherwise)
+    return arithmetic.where(condition, then, otherwise)
+
+
+@translates("Identity")
+def _identity(op: Operation, x: Node) -> Node:
+    return x
+
+
+@translates("Dropout", reads_from=2)
+def _dropout(op: Operation, x: Node, ratio: Any = None, training: Node | None = None) -> list[Node]:
+    if training and number(training):
+        raise Unsupported("it is in training mode")
+    return [x, views.broadcast(constant(1, BOOL if op.version >= 10 else x.dtype), x.shape)]
+
+
+@translates("Cast", "CastLike")
+def _cast(op: Operation, x: Node, like: Node | None = None) -> Node:
+    return cast(x, like.dtype if like else dtype_of(op.attributes["to"]))
+
+
+def cast(x: Node, dtype: Dtype) -> Node:
+    """Floats lose their fractions, and integers wrap."""
+    if x.dtype == dtype:
+        return x
+    if type_name(dtype) not in FLOATS and dtype.kind not in "iub":
+        raise Unsupported(f"no primitive converts to {dtype}")
+    is_read = type_name(x.dtype) in (*FLOATS, *BYTES) or x.dtype == np.int32
+    if type_name(dtype) in FLOATS and is_read:
+        return arithmetic.convert(x, dtype)
+    return host(np.ndarray.astype, [x], x.shape, dtype, [dtype])

@@ -1,0 +1,70 @@
+"""The table, and what its functions share."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any, NamedTuple, TypeVar
+
+import numpy as np
+import onnx
+
+from primdispatch.core.view import Dtype
+from primdispatch.errors import InvalidArguments
+from primdispatch.graph.constants import elements
+from primdispatch.graph.nodes import Node, Unsupported
+from primdispatch.graph.sizes import Dim
+from primdispatch.onnx.graphs import Operation
+
+F = TypeVar("F", bound=Callable[..., Any])
+F32, S64, BOOL = np.dtype(np.float32), np.dtype(np.int64), np.dtype(bool)
+
+
+class Translation(NamedTuple):
+    function: Callable[..., Any]  # gives a node, or a list with one for each output
+    reads_from: int | None  # from this input on it reads the values, so they must be known
+
+
+TRANSLATIONS: dict[str, Translation] = {}
+
+
+class Expanded(Unsupported):
+    """The operation is to be replaced by the function that defines it."""
+
+
+def translates(*types: str, reads_from: int | None = None) -> Callable[[F], F]:
+    def enter(function: F) -> F:
+        TRANSLATIONS.update(dict.fromkeys(types, Translation(function, reads_from)))
+        return function
+
+    return enter
+
+
+def numbers(node: Node) -> list[Dim]:
+    """The values of a small input, among which there may be sizes."""
+    if not node.is_known:
+        raise Unsupported("its shape depends on data")
+    return elements(node)
+
+
+def number(node: Node) -> Dim:
+    if node.size != 1:
+        raise InvalidArguments(f"one number is needed, not an array of shape {node.shape}")
+    return numbers(node)[0]
+
+
+def integers(operation: Operation, name: str, node: Node | None) -> list[int] | None:
+    """A list that is an attribute in early opsets, and an input in later ones."""
+    values = operation.get(name) if node is None else numbers(node)
+    return None if values is None else list(map(int, values))
+
+
+def dtype_of(code: int | str) -> Dtype:
+    code = onnx.TensorProto.DataType.Value(code) if isinstance(code, str) else code
+    dtype: Dtype = onnx.helper.tensor_dtype_to_np_dtype(code)
+    return dtype
+
+
+def require_one_type(*nodes: Node) -> None:
+    if len({each.dtype for each in nodes}) > 1:
+        types = " and ".join(str(each.dtype) for each in nodes)
+        raise InvalidArguments(f"its inputs must have one type, not {types}")

@@ -1,0 +1,127 @@
+"""Pooling and resizing."""
+
+from __future__ import annotations
+
+import functools
+import math
+
+import numpy as np
+
+from primdispatch.errors import InvalidArguments
+from primdispatch.graph import layers, views
+from primdispatch.graph.nodes import Node, Unsupported
+from primdispatch.graph.sizes import Dim, greatest, least, tape_of
+from primdispatch.onnx.graphs import Operation
+from primdispatch.onnx.table.entries import numbers, translates
+from primdispatch.onnx.table.window import window_of
+
+# As `ops.resize` names them.
+_COORDINATES = {
+    "asymmetric": "asymmetric_by_scale",
+    "align_corners": "corners",
+    "half_pixel": "half_pixel_by_scale",
+    "pytorch_half_pixel": "half_pixel_by_scale",
+    "tf_half_pixel_for_nn": "centres_by_scale",
+}
+
+
+@translates("MaxPool", "AveragePool")
+def _pool(op: Operation, x: Node) -> Node:
+    kernel = op.attributes["kernel_shape"]
+    window = window_of(op.attributes, x.shape, (1, 1, *kernel), transposed=False)
+    return layers.pool(
+        x,
+        "max" if op.type == "MaxPool" else "avg",
+        kernel,
+        stride=window["stride"],
+        dilation=window["dilation"],
+        padding=window["padding"],
+        ceil_mode=bool(op.get("ceil_mode")) and op.get("auto_pad", "NOTSET") == "NOTSET",
+        counts_padding=bool(op.get("count_include_pad")),
+    )
+
+
+@translates("Resize", "Upsample", reads_from=1)
+def _resize(op: Operation, x: Node, *given: Node | None) -> Node:
+    is_early = op.version < 11
+    _, scales, sizes = (None, *given, None, None)[:3] if is_early else (*given, None, None)[:3]
+    mode, named = op.get("mode", "nearest"), "asymmetric" if is_early else "half_pixel"
+    named = op.get("coordinate_transformation_mode", named)
+    if mode == "cubic" or named not in _COORDINATES:
+        raise Unsupported(f"no primitive resizes in mode {mode} with {named} coordinates")
+    axes = [views.axis_of(axis, x.ndim) for axis in op.get("axes", range(x.ndim))]
+    cells = [x.shape[axis] for axis in axes]
+    if sizes and sizes.size:
+        counts, factors = _for_sizes(op, cells, numbers(sizes))
+    else:
+        factors = numbers(scales) if scales else op.attributes["scales"]
+        counts = [_scaled(n, factor) for n, factor in zip(cells, factors, strict=True)]
+    changed = {
+        axis: (count, factor)
+        for axis, count, factor in zip(axes, counts, factors, strict=True)
+        if factor != 1
+    }
+    rounding = "linear" if mode != "nearest" else op.get("nearest_mode", "round_prefer_floor")
+    shrinks = (
+        [factor < 1 for _, factor in changed.values()] if is_early or op.get("antialias") else []
+    )
+    if any(shrinks) and (op.get("antialias") or rounding != "linear"):
+        if not (is_early and all(shrinks)):
+            raise Unsupported("no primitive shrinks an image in that way")
+        rounding = "ceil"
+    elif is_early and rounding != "linear":
+        rounding = "floor"
+    if named == "pytorch_half_pixel" and any(count == 1 for count, _ in changed.values()):
+        raise Unsupported("no primitive resizes to one cell with pytorch_half_pixel coordinates")
+    if named == "tf_half_pixel_for_nn" and len(changed) != x.ndim - 2:
+        raise Unsupported("no primitive shifts an axis that keeps its size")
+    return _resized(x, changed, (_COORDINATES[named], rounding), named == "align_corners")
+
+
+def _scaled(cells: Dim, factor: Dim) -> Dim:
+    if not factor > 0:
+        raise InvalidArguments(f"a scale must be positive, got {factor}")
+    if type(factor) is float and factor.is_integer():
+        return cells * int(factor)
+    tape = tape_of((cells, factor))
+    return tape.operate(_product_in_f32, cells, factor) if tape else _product_in_f32(cells, factor)
+
+
+def _product_in_f32(cells: int, factor: float) -> int:
+    """As in ONNX's shape inference, where 10 * 0.7 is 7."""
+    return math.floor(np.float32(cells) * np.float32(factor))
+
+
+def _for_sizes(op: Operation, cells: list[Dim], sizes: list[Dim]) -> tuple[list[Dim], list[Dim]]:
+    """The result's sizes, and the factors."""
+    factors = [1 if size is n else size / n for n, size in zip(cells, sizes, strict=True)]
+    policy = op.get("keep_aspect_ratio_policy", "stretch")
+    if policy == "stretch":
+        return sizes, factors
+    common = functools.reduce({"not_larger": least, "not_smaller": greatest}[policy], factors)
+    return [math.floor(n * common + 0.5) for n in cells], [common] * len(cells)
+
+
+def _resized(
+    x: Node, changed: dict[int, tuple[Dim, Dim]], mapping: tuple[str, str], aligns: bool
+) -> Node:
+    """`changed` has the new size and the factor of each axis that has one."""
+    if not changed:
+        return x
+    if x.ndim < 3 or len(changed) > x.ndim - 2:
+        moved = {axis + 1: each for axis, each in changed.items()}
+        result = _resized(views.with_axes(x, x.ndim + 1), moved, mapping, aligns)
+        return views.reshape(result, result.shape[1:])
+    kept = [axis for axis in range(x.ndim) if axis not in changed]
+    leading = kept[:2] if kept[:2] == [0, 1] else [kept[0], kept[-1]]
+    order = [*leading, *(axis for axis in range(x.ndim) if axis not in leading)]
+    sizes, factors = zip(
+        *(changed.get(axis, (x.shape[axis], 1)) for axis in order[2:]), strict=True
+    )
+    if not all(sizes):
+        raise Unsupported("its result is empty")
+    image = views.transpose(x, order)
+    result = layers.resize(
+        image, sizes, scale_factor=factors, align_corners=aligns, mapping=mapping
+    )
+    return views.transpose(result, views.inverse(order))
