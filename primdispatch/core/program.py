@@ -74,7 +74,7 @@ class Engine(Protocol):
         """The steps that fill `packed`."""
 
     def load(self, program: Program, lender: Any = ..., progress: Progress | None = None) -> Run:
-        """Compile whatever the program launches. On the CPU, `lender` gives each run its memory."""
+        """Compile whatever the program launches. `lender` gives each run its memory."""
 
     def keep(self, array: Any) -> Any:
         """A host array's values, where this engine's programs may read them at any time."""

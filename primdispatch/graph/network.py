@@ -35,6 +35,7 @@ CHOICES = {"impl", "skip", "heuristics", "threads", "max_isa", "max_scratch", "f
 CHOICES |= {"deterministic", "engine"}
 _PROGRAM_BYTES_KEPT, _FEWEST_PROGRAMS_KEPT, _GRAPHS_KEPT = 32 << 20, 4, 16
 _STEP_BYTES, _PROGRAM_STEPS = 600, 16  # a program takes as much as so many steps, beside its own
+_GPU_STEP_BYTES = 16 << 10  # each size has kernels of its own there
 _PROFILE_SECONDS, _PROFILE_RUNS = 0.3, (3, 200)
 
 Build = Callable[..., Sequence[Node | Output]]
@@ -157,7 +158,8 @@ class Network:
         sized = self._sized(arguments)
         program, results, _, _, known_bytes = self._lowered(sized, progress)
         run = program.engine.load(program, self._lender, progress)
-        nbytes = known_bytes + _STEP_BYTES * (len(program.steps) + _PROGRAM_STEPS)
+        step_bytes = _GPU_STEP_BYTES if self._gpu else _STEP_BYTES
+        nbytes = known_bytes + step_bytes * (len(program.steps) + _PROGRAM_STEPS)
         loaded = _Loaded(run, results, sized)
         self._programs.put(key, loaded, min(nbytes, _PROGRAM_BYTES_KEPT // _FEWEST_PROGRAMS_KEPT))
         return loaded

@@ -40,6 +40,13 @@ def test_each_primitive_in_other_types_and_a_large_batch(network, dtype):
     network._replace(dtype=dtype, shape=(300, *network.shape[1:])).check(engine="cuda")
 
 
+@pytest.mark.parametrize("network", NETWORKS, ids=str)
+def test_each_row_shows_its_source(gpu_model, network):
+    gpu_model()
+    for row in pdx.plan(network.function, network.source(), engine="cuda").explain().layers:
+        assert ("@triton.jit" if "tensor_core" in row.impl else "__global__") in row.report.source
+
+
 def test_only_the_arguments_and_results_are_transferred(gpu, monkeypatch):
     net, transfers = pdx.plan(IMAGES.function, IMAGES.source(), engine=gpu), []
     queue = type(require(gpu).queue())
