@@ -14,6 +14,7 @@ from primdispatch.desc.dtypes import BYTES, type_name
 from primdispatch.errors import InvalidArguments
 from primdispatch.graph import views
 from primdispatch.graph.arithmetic import binary, convert, reduce, require_floats, unary
+from primdispatch.graph.constants import evaluate
 from primdispatch.graph.nodes import Node, Unsupported
 from primdispatch.graph.sizes import Dim, Dims
 from primdispatch.ops.arguments import Function
@@ -228,8 +229,10 @@ def affine(x: Node, scale: Node | None, shift: Node | None) -> Node:
 def batch_norm(
     x: Node, mean: Node, variance: Node, weight: Node | None, bias: Node | None, epsilon: float
 ) -> Node:
-    """With fixed statistics. Its scale and shift are worked out in f64, and never 16 bits."""
-    wide, kept = np.dtype(np.float64), np.dtype(np.float64 if x.dtype.itemsize == 8 else np.float32)
+    """With fixed statistics. Its scale and shift never have 16 bits; known ones come from f64."""
+    kept = np.dtype(np.float64 if x.dtype.itemsize == 8 else np.float32)
+    is_known = all(each.is_known for each in (mean, variance, weight, bias) if each)
+    wide = np.dtype(np.float64) if is_known else kept
     mean, variance = convert(mean, wide), convert(variance, wide)
     deviation = unary(binary("add", variance, epsilon), "sqrt")
     scale = binary("div", 1 if weight is None else convert(weight, wide), deviation)
@@ -255,5 +258,7 @@ def attention(
         heads = query.shape[-3:-2]
     images = views.broadcast_shapes(query.shape[:-3], key.shape[:-3], value.shape[:-3])
     shape = (*images, *heads, query.shape[-2], value.shape[-1])[-ndim:]
+    if mask and mask.is_constant and mask.dtype == bool and evaluate(mask).all():
+        mask = None
     inputs = _given(src=query, key=key, value=value, mask=mask)
     return Node("attention", inputs, shape, query.dtype, {"is_causal": is_causal, "scale": scale})

@@ -297,3 +297,13 @@ def test_explain_and_profile_are_short_tables_and_data():
 def test_what_cannot_be_traced_is_named(function, named):
     with pytest.raises(pdx.InvalidArguments, match=named):
         pdx.plan(function, X)
+
+
+def test_what_is_added_to_a_mean_over_the_batch_may_have_another_layout():
+    def function(x, total):
+        return pdx.max_pool(x, 2).mean(axis=0) + total
+
+    x, total = normal(2, 4, 6, 6), normal(4, 3, 3, seed=1)
+    np.testing.assert_allclose(
+        pdx.plan(function, x, total)(x, total), function(x, total), atol=1e-6
+    )

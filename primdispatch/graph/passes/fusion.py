@@ -209,6 +209,8 @@ def _suits(operand: Node, producer: Node) -> bool:
         return False
     if producer.op == "elementwise" or _is_per_channel(operand, producer):
         return True
+    if producer.op == "reduce" and sum(size != 1 for size in producer.shape) > 1:
+        return False  # it may take several axes for one row, which is read in C order
     return operand.op != "broadcast" and views.same_shape(operand.shape, producer.shape)
 
 
