@@ -30,6 +30,7 @@ class Target:
     max_scratch: int  # for choices that smaller bands cannot undo
     scratch_may_grow: bool = False  # the caller set no budget, so one block may take more
     gpu: Gpu | None = None
+    packing: Packing | None = None  # of weights that a like problem has packed, and that may serve
 
     def waiting_bytes(self, nbytes: float) -> float:
         """Of this much data, the part that generated code waits for: more once it outgrows L2."""

@@ -72,6 +72,8 @@ def _shared(p: Grouped) -> Iterator[Reason]:
 
 
 def _winograd(p: Grouped, threads: int) -> Iterator[Reason]:
+    if p.spatial(p.kernel) != (3, 3):
+        yield _rule("kernel", p.spatial(p.kernel), (3, 3))
     for name, values in (("strides", p.strides), ("dilation", p.dilation)):
         if values != (1, 1, 1):
             yield _rule(name, p.spatial(values), (1,) * p.rank)

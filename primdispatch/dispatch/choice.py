@@ -95,7 +95,7 @@ def choose_like(p: Problem, attr: Attr, earlier: Choice) -> Choice | None:
 
     It keeps that choice's report. None if the entry refuses.
     """
-    (candidate,) = walk.ask_all(p, attr, only=earlier.primitive.impl)
+    (candidate,) = walk.ask_all(p, attr, like=earlier.primitive)
     if candidate.reasons or not candidate.primitive:
         return None
     return Choice(earlier.report, candidate.primitive, candidate.seconds or 0.0)

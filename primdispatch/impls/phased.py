@@ -97,12 +97,14 @@ def _init_conf(inner: Algorithm, p: Convolution, target: Target) -> Conf | Refus
     reasons = {reason.code: reason for reason in _refusals(p)}
     parts = single_parts(p) if not reasons else []
     answers: dict[Triple, tuple[Convolution, Conf | Refusal]] = {}  # by the phase's kernel
-    phases = []
+    phases, kept = [], p.kept_packing(target)
+    packings = dict(zip(kept.parts, kept.packings, strict=True)) if isinstance(kept, Parts) else {}
     for part in parts:
         taps = cast(Triple, tuple(run.taps for run in part))
         if taps not in answers:
             conv = attrs.evolve(convolution_of(p, part)[0], out_size=_blocks(p, p.out_size))
-            answers[taps] = conv, inner.init_conf(conv, target)
+            own = attrs.evolve(target, packing=packings.get(part))
+            answers[taps] = conv, inner.init_conf(conv, own)
         conv, answer = answers[taps]
         if isinstance(answer, Conf):
             phases.append((conv, answer))
@@ -135,7 +137,7 @@ def _init_conf(inner: Algorithm, p: Convolution, target: Target) -> Conf | Refus
     copies = 1 + len([role for role in p.roles.values() if role.side == "dst" and role.is_read])
     copied = copies * p.dst_elements * (2 * itemsize(p.dst.dtype) + 56 / p.out_channels)
     work = total([conf.work, Work(numpy_bytes=copied, calls=6 * len(parts))])
-    return attrs.evolve(conf, work=work, dst_layout=None)
+    return attrs.evolve(conf, work=work, dst_layout=None, pitched=())
 
 
 def phased(inner: Algorithm) -> Algorithm:

@@ -19,6 +19,7 @@ from primdispatch.tuning.workload import Workload, memory_needed
 
 FORMAT = 1  # of the records
 EFFORT = timing.Effort(rounds=3, turn_seconds=0.015, patience_seconds=0.02)
+_WITHIN_REACH = 1.5  # times the estimate of a stored winner; estimates seldom miss by more
 
 
 @attrs.frozen
@@ -31,22 +32,44 @@ class Timings:
 def find(
     attr: Attr, estimates: Mapping[Primitive, float], force: bool, progress: timing.Progress
 ) -> Timings:
-    """The timings of the entries that accept. With `force`, a stored record is replaced."""
+    """The timings of the entries that accept. With `force`, a stored record is replaced.
+
+    An entry that is new to a record races its winner alone, and only if it is estimated near it.
+    """
     if len(estimates) < 2 or not (first := next(iter(estimates))).problem.pixels:
         return Timings()
-    p, key, names = first.problem, _key(first, attr), [each.impl for each in estimates]
-    if not force and (stored := _read(TUNING.get(key), names)):
-        return Timings(stored, "found")
+    p, key, by_name = first.problem, _key(first, attr), {each.impl: each for each in estimates}
+    seconds, asked = ({}, []) if force else _read(TUNING.get(key), list(by_name))
+    if seconds:
+        winner = by_name[min(seconds, key=seconds.__getitem__)]
+        most = _WITHIN_REACH * estimates[winner]
+        new = [each for each in estimates if each.impl not in asked and estimates[each] <= most]
+        if not new:
+            return Timings(seconds, "found")
+        now = _race(attr, [winner, *new], estimates, progress)
+        drift = seconds[winner.impl] / now[winner.impl]  # the machine was in another state then
+        seconds |= {each.impl: now[each.impl] * drift for each in new}
+        asked += [each.impl for each in new]
+    else:
+        seconds = _race(attr, timing.worth_timing(estimates, EFFORT), estimates, progress)
+        asked = list(by_name)
+    record = {"format": FORMAT, "problem": p.title, "candidates": asked, "seconds": seconds}
+    return Timings(seconds, "saved" if TUNING.put(key, json.dumps(record).encode()) else "unsaved")
 
-    timed = timing.worth_timing(estimates, EFFORT)
+
+def _race(
+    attr: Attr,
+    timed: list[Primitive],
+    estimates: Mapping[Primitive, float],
+    progress: timing.Progress,
+) -> dict[str, float]:
+    p = timed[0].problem
     free_memory.require(memory_needed(p, timed), f"timing {p.title}")
     workload, contenders = Workload(p, attr), {}
     for primitive in timed:
         progress(primitive.impl, 0)
         contenders[primitive.impl] = workload.contender(primitive, estimates[primitive])
-    seconds = timing.race(contenders, EFFORT, progress)
-    record = {"format": FORMAT, "problem": p.title, "candidates": names, "seconds": seconds}
-    return Timings(seconds, "saved" if TUNING.put(key, json.dumps(record).encode()) else "unsaved")
+    return timing.race(contenders, EFFORT, progress)
 
 
 def _key(primitive: Primitive, attr: Attr) -> str:
@@ -63,12 +86,12 @@ def _key(primitive: Primitive, attr: Attr) -> str:
     return json.dumps(fields, sort_keys=True)
 
 
-def _read(content: bytes | None, names: list[str]) -> dict[str, float]:
-    """Empty unless the record is sound, and none of these entries is new to it."""
+def _read(content: bytes | None, names: list[str]) -> tuple[dict[str, float], list[str]]:
+    """The timings of these entries, and all the record's candidates. Empty unless it is sound."""
     try:
         record = json.loads(content or b"")
         seconds = {name: float(value) for name, value in record["seconds"].items() if name in names}
         is_sound = record["format"] == FORMAT and all(0 <= s < math.inf for s in seconds.values())
-        return seconds if is_sound and set(names) <= set(record["candidates"]) else {}
+        return (seconds, list(record["candidates"])) if is_sound else ({}, [])
     except (ValueError, TypeError, KeyError, AttributeError):
-        return {}
+        return {}, []

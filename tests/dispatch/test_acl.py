@@ -59,9 +59,11 @@ def test_winograd_thresholds_hold_only_under_auto(change, threads, rules):
         ("sw2", {"strides": (1, 2)}),
         ("dh1", {"dilation": (2, 1)}),
         ("dw1", {"dilation": (1, 2)}),
+        ("kh5", {"kernel": (5, 3)}),
+        ("kw2", {"kernel": (3, 2)}),
     ],
 )
-def test_winograd_wants_unit_steps(change, rules, algorithm):
+def test_winograd_wants_3x3_and_unit_steps(change, rules, algorithm):
     assert broken(report(change, algorithm=algorithm), "winograd") == rules
 
 

@@ -60,11 +60,10 @@ def test_the_first_entry_without_a_refusal_wins(text, heuristics):
 
 
 def test_an_entry_gives_all_its_reasons():
-    found = reasons(explain("ic8ih20oc8kh5sh2dh1"), "winograd:numpy")
+    found = reasons(explain("ic8ih20oc8kh5ph1"), "pointwise:numpy")
     assert {code: (r.kind, r.actual, r.wanted) for code, r in found.items()} == {
-        "kernel": ("unsupported", (5, 5), (3, 3)),
-        "strides": ("unsupported", (2, 2), (1, 1)),
-        "dilation": ("unsupported", (2, 2), (1, 1)),
+        "kernel": ("unsupported", (5, 5), (1, 1)),
+        "padding": ("unsupported", ((1, 1), (1, 1)), ((0, 0), (0, 0))),
     }
 
 
@@ -91,7 +90,7 @@ def test_forcing_waives_heuristic_refusals(name):
 
 
 def test_forcing_never_waives_an_unsupported_refusal():
-    report = explain("ic8ih20oc8kh5", impl="winograd")
+    report = explain("ic8ih20oc8kh1", impl="winograd")
     assert report.chosen is None
     assert reasons(report, "winograd:numpy")["kernel"].kind == "unsupported"
 
@@ -142,7 +141,7 @@ def test_the_algorithm_argument(text):
     assert refused_for("algorithm", winograd) == [
         e for e in LISTED if algorithm_of(e) != "winograd"
     ]
-    assert (winograd.chosen is not None) == (text == LAYER)
+    assert (winograd.chosen is not None) == (text in (LAYER, "ic3ih224oc8kh7sh2"))
 
 
 @pytest.mark.parametrize("text", PROBLEMS)

@@ -20,7 +20,7 @@ from primdispatch.dispatch.choice import choices
         ("ic64ih224oc64kh3ph1", "nchw", {"heuristics": "acl", "threads": 32}),
         ("g4ic8oc8_id9kd2sd2dd1", "aBx8b", {"post_ops": ["relu", pdx.Sum(2), pdx.Binary("mul")]}),
         ("ic17oc17_iw8ow4kw1pw0sw2", "any", {"max_scratch": 0, "max_isa": "avx2"}),
-        ("ic8ih20oc8kh5", "nhwc", {"impl": "winograd"}),
+        ("ic8ih20oc8kh1", "nhwc", {"impl": "winograd"}),
         ("ic8ih20oc8kh3", "nhwc", {"engine": "cuda"}),
         ("mb0ic8ih20oc8kh3", "nhwc", {}),
     ],
@@ -102,7 +102,7 @@ def test_a_plan_explains_its_own_choice():
 
 def test_unimplemented_carries_the_report_even_to_another_process():
     with pytest.raises(NotImplementedError) as refusal:
-        pdx.conv(normal(1, 3, 8, 8), normal(4, 3, 5, 5), algorithm="winograd")
+        pdx.conv(normal(1, 3, 8, 8), normal(4, 3, 1, 1), algorithm="winograd")
     for error in (refusal.value, pickle.loads(pickle.dumps(refusal.value))):
         assert isinstance(error, pdx.Unimplemented)
         assert error.report.chosen is None

@@ -154,8 +154,8 @@ def test_an_empty_batch(engine, threads):
 def test_a_refusal_has_the_failed_conditions_in_its_message():
     src, weights = ones(1, 16, 20, 20), ones(16, 16, 7, 7)
     with pytest.raises(pdx.Unimplemented) as refusal:
-        pdx.conv(src, weights, stride=3, algorithm="winograd")
+        pdx.conv(src, weights, stride=3, algorithm="winograd", heuristics="acl")
     found = reasons(refusal.value.report, "winograd:numpy")
-    assert found["kernel"].message in str(refusal.value)
-    assert found["strides"].message in str(refusal.value)
+    assert found["acl_kernel"].message in str(refusal.value)
+    assert found["acl_strides"].message in str(refusal.value)
     check(np.full((1, 16, 5, 5), 784), src, weights, stride=3)

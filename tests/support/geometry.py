@@ -11,7 +11,6 @@ MODES = ("zeros", "reflect", "symmetric", "replicate", "circular")
 HALVES = ("float16", "bfloat16")
 BYTES = ("uint8", "int8")
 
-_ONE = st.just(1)
 _CHANNELS = st.sampled_from([5, 1, 2, 3, 8, 13, 16, 17, 33])
 _STEPS = st.sampled_from([1, 1, 2, 3])
 _POST_OPS = st.one_of(
@@ -71,7 +70,7 @@ _FAMILIES = {
     "planar": {"channels": [(3, 3), (1, 1), (1, 4), (3, 1), (2, 5), (3, 8)], "groups": (1, 1, 3)},
     "depthwise": {"channels": [(1, 1), (1, 1), (1, 2), (1, 3)], "groups": (19, 2, 8, 16, 64, 35)},
     "grouped": {"channels": [(4, 4), (2, 2), (8, 8), (4, 2), (2, 4), (3, 3)], "groups": (5, 2, 8)},
-    "winograd": {"ranks": (2,), "groups": (1,), "taps": (3,), "steps": _ONE},
+    "winograd": {"taps": (3, 3, 2, 5, 7, 4, 1, 11), "steps": st.sampled_from([1, 1, 1, 2, 2, 3])},
     "fft": {"channels": [(2, 3), (1, 1), (4, 2)], "taps": (7, 1, 4, 12)},
     "pointwise": {"taps": (1,), "most_padding": 0},
 }

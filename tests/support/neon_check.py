@@ -47,6 +47,8 @@ _REQUANTISED = {"dtype": "uint8", "scales": "channel", "zero_points": "data", "d
 _PADDED = {"padding": ((1, 1), (1, 1))}
 OTHER_CASES = (
     ("indirect_gemm", operations.Case(13, 19, (5, 7), **_PADDED, **_REQUANTISED)),
+    ("winograd", operations.Case(5, 6, (5, 6, 9), dilation=(1, 1, 2), dtype="float16")),
+    ("winograd", operations.Case(5, 6, (9, 11), stride=(1, 2), **_PADDED, **_REQUANTISED)),
     ("depthwise", operations.Case(1, 1, (5, 9), groups=10, dtype="float16", post_ops=("sum",))),
     ("subpixel", operations.Transposed(9, 5, (4, 7), (2, 2), stride=(2, 2), dtype="bfloat16")),
     ("gemm", operations.Product(9, 21, 19, dtype="int8", weights_dtype="uint8", bias=False)),

@@ -15,8 +15,8 @@ def _decades(dtype):
 
 
 def _across(shape, rng):
-    """Rises from 0 to 1 along a random direction of the last axes."""
-    grids = np.meshgrid(*(np.linspace(0, 1, n) for n in shape[-2:]), indexing="ij")
+    """Rises from 0 to 1 along a random direction of space, or of a matrix."""
+    grids = np.meshgrid(*(np.linspace(0, 1, n) for n in shape[2:] or shape), indexing="ij")
     slope = sum(rng.uniform(-1, 1) * grid for grid in grids)
     return np.broadcast_to((slope - slope.min()) / (np.ptp(slope) or 1), shape)
 
@@ -54,6 +54,25 @@ def _large_whole(shape, rng, dtype):
     return rng.integers(0, 32, shape) + offset
 
 
+def _signs(shape):
+    """One for each channel, alike in the source and the weights."""
+    return np.sign(np.sin(np.indices(shape)[min(1, len(shape) - 1)] ** 2 + 1.0))
+
+
+def _matched(shape, rng, dtype):
+    """Each channel has the same rough image times its sign, with quiet stripes across it."""
+    image = rng.choice([-1, 1], shape[2:]) * rng.uniform(0.9, 1, shape[2:])
+    is_quiet = np.sin(_across(shape, rng) * max(shape[2:] or shape) / rng.uniform(2, 6)) > 0
+    return _signs(shape) * image * np.where(is_quiet, 2 ** -rng.uniform(1, 5), 1)
+
+
+def _one_tap(shape, rng):
+    """In each output, so that no error cancels on matched data."""
+    taps = rng.random((shape[0], *[1] * len(shape[1:2]), *shape[2:])) ** 40
+    sizes = rng.choice([np.ones(shape), rng.random(shape), 1 + np.indices(shape).sum(axis=0) % 2])
+    return _signs(shape) * sizes * np.maximum(taps / taps.max(), 1e-6)
+
+
 def _ordinary(shape, rng):
     return rng.standard_normal(shape) / 8
 
@@ -72,6 +91,7 @@ KINDS = {
     "ramp": (_ramp, _ordinary),
     "holes": (_holes, _non_negative),
     "step": (_step, lambda shape, rng: np.full(shape, rng.random())),
+    "matched": (_matched, _one_tap),
     "offset": (_offset, _ordinary),
     "counts": (_counts, _whole),
     "large whole": (_large_whole, _whole),

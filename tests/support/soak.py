@@ -1,6 +1,6 @@
 """Random problems of every operation, type, layout and post-op, forced, beside the oracle.
 
-    cd tests && python -m support.soak COUNT SEED
+    cd tests && python -m support.soak COUNT SEED [ALGORITHM]
 
 Each failure prints a line that repeats it, after `from support.soak import *`.
 """
@@ -75,11 +75,15 @@ def resized(case, rng):
     return case.but(size=size, batch=rng.randint(1, 3))
 
 
-def trials(rng):
+def trials(rng, algorithm=None):
     """Endless (case, kind of data, attributes), in runs that share their kernels."""
     while True:
         of = rng.choice(OPERATIONS)
-        entry = rng.choice(runnable(of))
+        if not (
+            listed := [each for each in runnable(of) if algorithm in (None, algorithm_of(each))]
+        ):
+            continue
+        entry = rng.choice(listed)
         families = [("float32",), HALVES]
         families += [BYTES] * (of in FUSING)
         families += [("float64",)] * takes_f64(entry)
@@ -107,12 +111,14 @@ def main(words=None):
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("count", type=int, help="problems to check; refused ones do not count")
     parser.add_argument("seed", type=int)
+    names = {algorithm_of(entry) for of in OPERATIONS for entry in runnable(of)}
+    parser.add_argument("algorithm", nargs="?", choices=sorted(names), help="the only one to force")
     arguments = parser.parse_args(words)
     warnings.simplefilter("error", RuntimeWarning)
     warnings.simplefilter("ignore", pdx.PerformanceWarning)  # of the tight budgets
 
     start, outcomes, entries = time.perf_counter(), Counter(), set()
-    for case, kind, attr in trials(random.Random(arguments.seed)):
+    for case, kind, attr in trials(random.Random(arguments.seed), arguments.algorithm):
         if outcomes["right"] + outcomes["wrong"] >= arguments.count:
             break
         try:

@@ -128,7 +128,21 @@ def test_timings_outlive_an_entry_but_a_new_entry_is_timed(races, monkeypatch):
     explain_without("winograd")
     assert "winograd:numpy" in explain().measured
     assert "im2col_gemm:numpy" not in explain_without("im2col_gemm").measured
-    assert len(races) == 2
+    assert races[1:] == [[FASTEST, "winograd:numpy"]]
+
+
+def test_a_new_entry_is_timed_in_the_terms_of_the_record(monkeypatch):
+    old = [name for name in LISTED if not name.startswith("winograd")]
+    record = {"format": 1, "candidates": old, "seconds": {FASTEST: 1.0, "im2col_gemm:numpy": 2.0}}
+    with monkeypatch.context() as release:
+        release.setattr(TUNING, "get", lambda key: json.dumps(record).encode())
+        release.setattr(timing, "race", lambda *_: {FASTEST: 10.0, "winograd:numpy": 5.0})
+        explain()
+    monkeypatch.setattr(timing, "race", None)
+    report = explain()
+    seconds = {v.impl: v.seconds for v in report.verdicts if v.impl in report.measured}
+    assert seconds == {"winograd:numpy": 0.5} | record["seconds"]
+    assert report.chosen == "winograd:numpy"
 
 
 @pytest.mark.parametrize("bias", [None, np.ones(16, "f4")], ids=["plain", "bias"])

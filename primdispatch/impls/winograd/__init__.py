@@ -1,48 +1,71 @@
-"""Winograd's minimal filtering for 3x3 kernels: F(2,3) and F(4,3).
+"""Winograd's minimal filtering, for any window in one to three dimensions.
 
 Tiles of the source and the weights are transformed so that a convolution becomes one small matrix
 product per tile position (Lavin and Gray, "Fast Algorithms for Convolutional Neural Networks",
-2015). That saves 2.25 or 4 times the multiplications, and wins unless channels or tiles are few.
+2015). Strides and long kernels are cut into short dense pieces (Huang et al., "DWM: A Decomposable
+Winograd Method for Convolution Acceleration", 2020). It wins unless channels or tiles are few.
 """
 
 from collections.abc import Iterator
 
 from primdispatch.core.implementation import GENERATED, Algorithm, Conf, Target
-from primdispatch.core.problem import Problem as Problem
 from primdispatch.core.reason import Reason, Refusal, unsupported
-from primdispatch.core.types import inexact_refusals
-from primdispatch.impls.winograd import integer
+from primdispatch.core.types import S32_MAX, inexact_refusals
+from primdispatch.impls.winograd import on_numpy, packing
+from primdispatch.impls.winograd.choice import MOST_PIECES, forms_for, ways_of
+from primdispatch.impls.winograd.forms import Form
 from primdispatch.impls.winograd.generated import generated_conf
-from primdispatch.impls.winograd.on_numpy import numpy_conf
-from primdispatch.impls.winograd.transforms import TILES
 from primdispatch.ops.convolution.problem import Convolution
+
+_MOST_TAPS = 1024  # beyond them the FFT saves far more
 
 
 def _refusals(p: Convolution, target: Target) -> Iterator[Reason]:
-    if p.spatial(p.kernel) != (3, 3):
-        yield unsupported("kernel", p.spatial(p.kernel), (3, 3))
-    if p.strides != (1, 1, 1):
-        yield unsupported("strides", p.spatial(p.strides), (1,) * p.rank)
-    if p.dilation != (1, 1, 1):
-        yield unsupported("dilation", p.spatial(p.dilation), (1,) * p.rank)
-    if p.groups != 1:
-        yield unsupported("groups", p.groups, 1)
+    kernel = p.spatial(p.kernel)
+    # A deconvolution needs all its phases, also one whose own kernel saves nothing.
+    steps = p.spatial(p.phase_strides) if p.phase_strides else p.desc.kernel
+    has_longer_phase = any(map(int.__gt__, p.desc.kernel, steps))
+    if p.taps > _MOST_TAPS or not all(axes := ways_of(p)):
+        wanted = f"at most {_MOST_TAPS:,} taps, in at most {MOST_PIECES} pieces along an axis"
+        yield unsupported("kernel", kernel, wanted)
+    elif max(map(max, axes)) == 1 and not has_longer_phase:
+        yield unsupported("kernel", kernel, "two taps in some phase of the stride")
+    if p.groups > 1 and p.ic == 1:
+        yield unsupported("ic_per_group", 1, 2, message="a group has 1 input, want 2 or more")
     if p.is_integer and not target.isa:
         yield from inexact_refusals(p.src.dtype)
-    elif p.is_integer and p.sum_bound > (most := integer.LARGEST_SUM):
-        message = f"a sum could reach {p.sum_bound:,}, and its transforms are exact up to {most:,}"
-        yield unsupported("exactness", p.sum_bound, most, message=message)
+
+
+def _exact(p: Convolution, forms: list[Form]) -> list[Form] | Reason:
+    """The forms whose integer sums fit s32, though they come out too large."""
+    most = S32_MAX >> min(form.shift for form in forms)
+    message = f"a sum could reach {p.sum_bound:,}, and its transforms are exact up to {most:,}"
+    fitting = [form for form in forms if p.sum_bound <= S32_MAX >> form.shift]
+    return fitting or unsupported("exactness", p.sum_bound, most, message=message)
+
+
+def _forms(p: Convolution, target: Target) -> list[Form] | Reason:
+    """If there are packed weights already, their form alone."""
+    kept = p.kept_packing(target)
+    if isinstance(kept, packing.Transformed | on_numpy.Packing) and kept.form.suits(p):
+        forms = [kept.form]
+    else:
+        forms = forms_for(p, (packing if target.isa else on_numpy).LONGEST_RUNNING_SUM)
+    if not forms:
+        message = "the rounding errors of its transforms would pass the promised bound"
+        return unsupported("accuracy", p.spatial(p.kernel), "a smaller kernel", message=message)
+    return _exact(p, forms) if p.is_integer else forms
 
 
 def init_conf(p: Convolution, target: Target) -> Conf | Refusal:
     if reasons := tuple(_refusals(p, target)):
         return reasons
-    isa = target.isa
-    confs = (
-        generated_conf(p, target, isa, tile) if isa else numpy_conf(p, target, tile)
-        for tile in ((integer.TILE,) if p.is_integer else TILES)
-    )
-    return min(confs, key=lambda conf: conf.seconds(p, target))
+    forms = _forms(p, target)
+    if isinstance(forms, Reason):
+        return (forms,)
+    if target.isa:
+        return generated_conf(p, target, target.isa, forms)
+    return on_numpy.numpy_conf(p, target, forms)
 
 
 ALGORITHM = Algorithm("winograd", (GENERATED, "numpy"), init_conf, kind="winograd")

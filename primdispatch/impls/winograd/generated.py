@@ -1,154 +1,153 @@
-"""Winograd on generated code: its packed weights, its blocks and its cost."""
+"""Winograd on generated code: its blocks and its cost."""
+
+from __future__ import annotations
 
 import functools
+import math
+from typing import NamedTuple
 
 import attrs
-import numpy as np
 
-from primdispatch.backends.cpu.engine import loaded_launch
 from primdispatch.backends.cpu.kernels.epilogue import VectorEpilogue
 from primdispatch.backends.cpu.kernels.executor import GeneratedExecutor, Tasks
-from primdispatch.backends.cpu.kernels.microkernel import choose_rows, micro_kernel
+from primdispatch.backends.cpu.kernels.microkernel import MicroKernel, micro_kernel
 from primdispatch.backends.cpu.kernels.panels import Panels
 from primdispatch.backends.cpu.kernels.products import FLOATS, pairs_for
 from primdispatch.backends.cpu.kernels.source import Source
 from primdispatch.core.cost import Work
-from primdispatch.core.counting import ceil_div, round_up, useful_threads
+from primdispatch.core.counting import LINE_FLOATS, ceil_div, round_up, useful_threads
 from primdispatch.core.implementation import Conf, Target
-from primdispatch.core.program import Launch, Run
 from primdispatch.core.strides import Shape
-from primdispatch.desc.dtypes import Array
 from primdispatch.host.isa import Isa
-from primdispatch.impls.winograd import limits
-from primdispatch.impls.winograd.integer import IntegerConvolve, IntegerPacking
-from primdispatch.impls.winograd.kernel import Convolve, TransformWeights, spread_stride
+from primdispatch.impls.winograd.choice import usual_tiles
+from primdispatch.impls.winograd.forms import Form
+from primdispatch.impls.winograd.kernel import Convolve
+from primdispatch.impls.winograd.packing import LONGEST_RUNNING_SUM, Transformed
+from primdispatch.impls.winograd.task import rows_for
 from primdispatch.ops.convolution.problem import Convolution
 
-# Tiles in a block: to be worth keeping the weights in L2 beside them, and to hide fetching the
-# weights from further away.
-_MIN_RESIDENT_TILES = 12
-_MIN_STREAMED_TILES = 48
+# Tiles in a block: the fewest that are worth keeping the weights in L2 beside them, and enough to
+# hide fetching the weights from further away.
+_RESIDENT_TILES, _STREAMED_TILES = 12, 48
+_TRANSFORM_IN_PANELS = 0.5  # the source's transform takes about as long as so many panels do
+
+# Fitted to 300 pairs of layer and form on Zen 3. The first two are in multiply-adds of vectors:
+# for each vector that a pass takes in, per cell of its line; and for finding a line in the source.
+_OPERATIONS_PER_CELL, _OPERATIONS_PER_LINE = 1.6, 64
+# The shares of fetched weights that are waited for: always, and besides with very few tiles.
+_ALWAYS_WAITING, _UNHIDDEN_WAITING, _HIDING_TILES = 0.15, 0.6, 6
 
 
-@attrs.frozen
-class _Packing:
-    """The plain panels, for blocks that must be recomputed, the transformed ones, and `Limits`."""
-
-    panels: Panels
-    tile: int
-
-    @property
-    def shape(self) -> Shape:
-        return self.panels.shape
-
-    @property
-    def dtype(self) -> str:
-        return self.panels.dtype
-
-    @property
-    def transformed_size(self) -> int:
-        return self.panels.size // 9 * (self.tile + 2) ** 2
-
-    @property
-    def size(self) -> int:
-        return self.panels.size + self.transformed_size + limits.HEADER_VALUES
-
-    def pack(self, weights: Array, packed: Array, threads: int) -> None:
-        panels = self.panels
-        panels.pack(weights, packed, threads)
-        _transformer(self, threads)(packed)
-        packed[-limits.HEADER_VALUES :][:3] = limits.Limits.of(weights, packed.dtype)
+class _Blocks(NamedTuple):
+    tiles: int  # in each
+    tile_blocks: int
+    panels: int  # in each
+    panel_blocks: int
 
 
-@functools.lru_cache(maxsize=48)
-def _transformer(packing: _Packing, threads: int) -> Run:
-    """The program that fills in the transformed weights. Single calls run it each time."""
-    panels, spec = packing.panels, TransformWeights(packing.panels.isa, packing.tile)
-    values = {"ic": packing.shape[2], "padded_oc": panels.padded_oc, "width": panels.width}
-    sharing = (panels.count, min(threads, panels.count))
-    like = np.empty(0, np.float32)
-    return loaded_launch(lambda packed: Launch(spec, {"weights": packed}, values, *sharing), like)
-
-
-def _tile_count(extent: Shape, tile: int) -> int:
-    return extent[0] * ceil_div(extent[2], tile) * ceil_div(extent[3], tile)
-
-
-def _cut(
-    packing: _Packing | IntegerPacking, rows: int, l2_bytes: int, extent: Shape, threads: int
-) -> Tasks:
-    count = _tile_count(extent, packing.tile)
-    panels, positions = packing.panels, (packing.tile + 2) ** 2
-    stride = spread_stride(ceil_div(packing.shape[2], panels.product.terms))
-    tile_bytes = 4 * positions * (stride + panels.width)
-    most = (l2_bytes * 9 // 10 - 4 * packing.transformed_size) // tile_bytes
-    if most < _MIN_RESIDENT_TILES:
-        most = max(_MIN_STREAMED_TILES, l2_bytes * 2 // 3 // tile_bytes)
-    row_tiles = max(1, ceil_div(count, rows))
-    tile_blocks = ceil_div(row_tiles, max(1, min(most, 2 * _MIN_STREAMED_TILES) // rows))
+def _blocks(kernel: Convolve, l2_bytes: int, count: int, threads: int) -> _Blocks:
+    """For so many tiles in each group."""
+    weights, rows = kernel.weights, kernel.micro.rows
+    groups, panels = weights.shape[0], weights.panels.count
+    most = (l2_bytes * 9 // 10 - 4 * weights.group_size) // (4 * sum(kernel.tile_words))
+    most = _STREAMED_TILES if most < _RESIDENT_TILES else min(most, _STREAMED_TILES)
+    blocks = max(1, ceil_div(count, most // rows * rows))
     # Splitting panels repeats the source's transform, but splitting tiles repeats the weights.
-    if tile_blocks >= threads or panels.count == 1:
-        tile_blocks = min(row_tiles, round_up(tile_blocks, threads))
-    block = ceil_div(row_tiles, tile_blocks)
-    tile_blocks = ceil_div(row_tiles, block)
-    splits = min(
-        range(1, min(panels.count, threads) + 1),
-        key=lambda n: ceil_div(tile_blocks * n, threads) * (ceil_div(panels.count, n) + 0.3),
-    )
-    block_panels = ceil_div(panels.count, splits)
-    task_bytes = block * rows * tile_bytes + 4 * (stride + 32 * positions)
-    task_bytes += block * rows * (4 * panels.width + 8)
+    if groups % threads and (blocks >= threads or panels < threads):
+        blocks = round_up(blocks, threads)
+    block = rows_for(max(1, ceil_div(count, blocks)), rows)
+    blocks = max(1, ceil_div(count, block))
+
+    def duration(splits: int) -> float:
+        turns = ceil_div(groups * blocks * splits, threads)
+        return turns * (ceil_div(panels, splits) + _TRANSFORM_IN_PANELS)
+
+    block_panels = ceil_div(panels, min(range(1, min(panels, threads) + 1), key=duration))
+    return _Blocks(block, blocks, block_panels, ceil_div(panels, block_panels))
+
+
+def _cut(kernel: Convolve, l2_bytes: int, extent: Shape, threads: int) -> Tasks:
+    grid, micro = kernel.weights.form.grid(extent), kernel.micro
+    blocks = _blocks(kernel, l2_bytes, math.prod(grid), threads)
+    pace = ceil_div(kernel.weights.panels.width * micro.unroll, ceil_div(blocks.tiles, micro.rows))
     values = {
-        "tiles": count,
-        "block_tiles": block * rows,
-        "tile_blocks": tile_blocks,
-        "block_panels": block_panels,
-    }
-    return Tasks(tile_blocks * ceil_div(panels.count, block_panels), task_bytes, values)
+        "tiles": math.prod(grid),
+        "block_tiles": blocks.tiles,
+        "tile_blocks": blocks.tile_blocks,
+        "block_panels": blocks.panels,
+        "panel_blocks": blocks.panel_blocks,
+        "pace": min(pace, micro.prefetches * LINE_FLOATS),
+    } | {f"tiles_{axis}": n for axis, n in zip("whd", grid[:0:-1], strict=False)}
+    count = kernel.weights.shape[0] * blocks.tile_blocks * blocks.panel_blocks
+    return Tasks(count, kernel.scratch_bytes(blocks.tiles), values)
 
 
-def generated_conf(p: Convolution, target: Target, isa: Isa, tile: int) -> Conf:
-    packing: _Packing | IntegerPacking
-    kernel: type[Convolve]
-    if p.is_integer:
-        panels = Panels.of((1, p.oc, p.ic, 1, 4, 4), isa, pairs_for(isa), 16, p.ic)
-        packing, kernel = IntegerPacking(panels), IntegerConvolve
-        packing_work = Work(numpy_bytes=40 * p.weights_elements, calls=60)
-    else:
-        panels = Panels.of(p.weights_shape, isa, FLOATS, p.taps, p.ic)
-        packing, kernel = _Packing(panels, tile), Convolve
-        packing_work = Work(bytes=7 * packing.size, threads=target.threads, calls=24)
-    count = _tile_count(p.extent, tile)
-    rows = choose_rows(isa, panels.vectors, count)
-    cut = functools.partial(_cut, packing, rows, target.l2_bytes)
-    tasks = cut(p.extent, target.threads)
-    block, tile_blocks = tasks.values["block_tiles"], tasks.values["tile_blocks"]
-    micro = micro_kernel(
-        isa, panels.product, rows, panels.vectors, 1, p.ic, block // rows, target.l2_bytes
+def _work(p: Convolution, target: Target, kernel: Convolve, count: int) -> Work:
+    """For so many tiles in each group."""
+    weights, micro, lanes = kernel.weights, kernel.micro, kernel.isa.lanes
+    form, blocks = weights.form, _blocks(kernel, target.l2_bytes, count, target.threads)
+    rows = count - count % blocks.tiles + rows_for(count % blocks.tiles, micro.rows)
+    inputs, outputs = ceil_div(micro.run, lanes), weights.panels.padded_oc // lanes
+    products = rows * weights.depth * outputs * micro.time_per_product(weights.panels.vectors)
+    cells = blocks.panel_blocks * form.pieces * form.positions
+    passed = cells * len(form.passes) * inputs + form.gathered * outputs
+    transforms = _OPERATIONS_PER_CELL * max(form.sides) * passed
+    transforms += _OPERATIONS_PER_LINE * cells / form.sides[form.passes[0]]
+    is_resident = 4 * weights.group_size < target.l2_bytes * 3 // 4
+    fetched = 4 * weights.group_size * p.groups * (1 if is_resident else blocks.tile_blocks)
+    waiting = _ALWAYS_WAITING + _UNHIDDEN_WAITING / (1 + (blocks.tiles / _HIDING_TILES) ** 2)
+    return Work(
+        flops=2 * lanes * p.groups * (products + count * transforms)
+        + 2 * kernel.epilogue.operations * p.dst_elements,
+        bytes=target.waiting_bytes(p.data_bytes) + waiting * fetched,
+        threads=useful_threads(p.groups * blocks.tile_blocks * blocks.panel_blocks, target.threads),
     )
-    if not p.is_integer:
-        micro = attrs.evolve(micro, chunk=min(micro.chunk, limits.LONGEST_RUNNING_SUM))
-    epilogue, positions = VectorEpilogue.of(p), (tile + 2) ** 2
-    products = micro.run * panels.padded_oc * micro.time_per_product(panels.vectors)
-    transforms = (
-        14 * round_up(micro.run, isa.lanes) * (tasks.count // tile_blocks) + 16 * panels.padded_oc
+
+
+def _micro(panels: Panels, ic: int, l2_bytes: int) -> MicroKernel:
+    """For any number of tiles. It can fetch the next weights while two of its tiles use these."""
+    isa, vectors = panels.isa, panels.vectors
+    rows = next(rows for rows, width in isa.gemm_tiles if width == vectors)
+    micro = micro_kernel(isa, panels.product, rows, vectors, 1, ic, 2, l2_bytes)
+    return attrs.evolve(micro, chunk=LONGEST_RUNNING_SUM)
+
+
+def generated_conf(p: Convolution, target: Target, isa: Isa, forms: list[Form]) -> Conf:
+    """With the quickest of these forms."""
+    panels = Panels.of(
+        p.weights_shape, isa, pairs_for(isa) if p.is_integer else FLOATS, p.taps, p.ic
     )
-    resident = 4 * packing.transformed_size < target.l2_bytes * 3 // 4
-    streamed = 0 if resident else 4 * packing.transformed_size * tile_blocks
-    flops = (
-        2 * round_up(count, rows) * positions * (products + transforms)
-        + 2 * epilogue.operations * p.dst_elements
+    micro, source, epilogue = (
+        _micro(panels, p.ic, target.l2_bytes),
+        Source.of(p),
+        VectorEpilogue.of(p),
     )
+    spacing = None if p.phase_strides == (1, 1, 1) else p.phase_strides
+
+    def kernel_for(form: Form) -> Convolve:
+        weights = Transformed(panels, form)
+        is_resident = 4 * weights.group_size < target.l2_bytes // 8
+        own = attrs.evolve(micro, prefetches=0) if is_resident else micro
+        return Convolve(source, weights, own, epilogue, spacing)
+
+    def usual_seconds(kernel: Convolve) -> float:
+        tiles = math.prod(map(usual_tiles, kernel.weights.form, p.spatial(p.out_size)))
+        seconds = target.seconds(_work(p, target, kernel, math.ceil(p.batch * tiles)))
+        if p.packs_each_call:
+            seconds += target.seconds(kernel.weights.packing_work(target.threads))
+        return seconds
+
+    kernel = min(map(kernel_for, forms), key=usual_seconds)
+    form, count = kernel.weights.form, math.prod(kernel.weights.form.grid(p.extent))
+    block = _blocks(kernel, target.l2_bytes, count, target.threads).tiles
     return Conf(
-        summary=f"F({tile},3) in blocks of {block} tiles"
+        summary=f"{form} in blocks of {block} tiles"
         + (f", {panels.product}" if p.is_integer else ""),
-        executor=GeneratedExecutor(kernel(Source.of(p), panels, tile, micro, epilogue), cut),
-        packing=packing,
-        packing_work=packing_work,
-        work=Work(
-            flops=flops,
-            bytes=target.waiting_bytes(p.data_bytes) + 0.6 * streamed,
-            threads=useful_threads(tasks.count, target.threads),
-        ),
-        band_multiple=(1, tile, tile),
+        executor=GeneratedExecutor(kernel, functools.partial(_cut, kernel, target.l2_bytes)),
+        packing=kernel.weights,
+        packing_work=kernel.weights.packing_work(target.threads),
+        work=_work(p, target, kernel, count),
+        band_multiple=form.period,
+        pitched=("src", "dst"),
+        interleaves=spacing is not None,
     )

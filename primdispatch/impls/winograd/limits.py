@@ -1,4 +1,9 @@
-"""How far a tile's transforms can be trusted with given weights. Packing stores it beside them."""
+"""How far a tile's transforms can be trusted with given weights. Packing stores it beside them.
+
+A tap's share of an output's error is the weight, times its `Form.gains`, times the tile's largest
+value. The taps of one input channel add up like independent errors; that is its **noise**. The
+channels' noises add up in full, since data that matches the weights lets nothing cancel.
+"""
 
 from __future__ import annotations
 
@@ -7,42 +12,75 @@ from typing import NamedTuple
 
 import numpy as np
 
-from primdispatch.backends.numpy.guards import facts_of, largest_norm
+from primdispatch.backends.numpy.guards import facts_of
 from primdispatch.core.counting import LINE_FLOATS
-from primdispatch.desc.dtypes import Array
+from primdispatch.core.types import WINDOW_TOLERANCE
+from primdispatch.desc.dtypes import NUMPY_DTYPES, Array
+from primdispatch.impls.winograd.forms import Form
 
 HEADER_VALUES = LINE_FLOATS
-LONGEST_RUNNING_SUM = 128  # of transformed products, whose errors grow again on the way back
 
-# F(4,3) was measured to err by up to 100 roundings of (sum of |w|) * (the tile's largest value),
-# and the bound on an output is 1,700 of them. Where the weights of all input channels are alike,
-# their errors add up instead of cancelling, to 1,000 at worst.
-_RATIO, _RATIO_IF_ALIKE = 16.0, 2.0
-_WORST_ROUNDINGS = 2048
-_FEW_CHANNELS = 8
-_SAMPLED_OUTPUTS = 4
+# Roundings for each unit of noise. A running sum adds its length over the root of the number of
+# different terms. The worst data found has the signs of a row of Bt, and errs by 0.8 of this.
+_TRANSFORM_ROUNDINGS, _ROUNDINGS_PER_TERM = 11.0, 1.1
+_ALLOWED_ROUNDINGS = {
+    dtype: tolerance / float(np.finfo(NUMPY_DTYPES[dtype]).epsneg)
+    for dtype, tolerance in WINDOW_TOLERANCE.items()
+}
+_MOST_RATIO, _LEAST_RATIO = 16.0, 2.0  # below the least, the bound on the whole norm could fail
+_ROUNDABLE_ERROR = 0.25
+_HEADROOM = 16  # for the steps within one transform
+_FAINTEST = 2.0**40  # times the smallest normal number: lesser weights' transforms could underflow
+_SAMPLED_CHANNELS = 32
 
 
 class Limits(NamedTuple):
+    """Magnitudes are those of the source. A limit of -1 lets nothing pass."""
+
     ratio: float  # of a tile's largest value to that of its quietest window
+    largest: float  # that cannot overflow on the way
+    roundable: float  # the largest whole source whose sums rounding makes exact
     floor: float  # of the sums of non-negative data: 0 if no weight is negative
-    roundable: (
-        float  # the largest whole source whose sums rounding makes exact; -1 if none is whole
-    )
 
     @classmethod
-    def of(cls, weights: Array, dtype: np.dtype[np.floating]) -> Limits:
-        facts, roundable = facts_of(weights), -1.0
+    def of(
+        cls, weights: Array, form: Form, dtype: str, running: int, noises: Array, norms: Array
+    ) -> Limits:
+        """`noises` are (ic, outputs), `norms` the outputs' sums of |w|. Sums run over `running`."""
+        real, facts = np.finfo(NUMPY_DTYPES[dtype]), facts_of(weights)
+        floor, norm = 0.0 if facts.are_non_negative else -math.inf, float(norms.max())
+        noise = noises.sum(axis=0) * math.sqrt(form.pieces)
+        errors = noise * _roundings(running, _different(noises, running))
+        worst = float((errors / np.maximum(norms, real.tiny)).max())
+        ratio = min(_MOST_RATIO, _ALLOWED_ROUNDINGS[dtype] / worst) if worst else _MOST_RATIO
+        is_faint = 0 < norm < _FAINTEST * float(real.tiny)
+        if is_faint or not math.isfinite(worst + norm) or ratio < _LEAST_RATIO:
+            return cls(_LEAST_RATIO, -1.0, -1.0, floor)
+        largest, roundable = float(real.max) / (_HEADROOM * form.growth * max(norm, 1.0)), -1.0
         if facts.are_whole:
-            noise = _WORST_ROUNDINGS * float(np.finfo(dtype).epsneg) * largest_norm(weights)
-            roundable = 0.5 / noise if noise else math.inf
-        ratio = _RATIO_IF_ALIKE if _are_alike(weights) else _RATIO
-        return cls(ratio, 0.0 if facts.are_non_negative else -math.inf, roundable)
+            error = float(noise.max() * _roundings(running, 1) * real.epsneg)
+            roundable = _ROUNDABLE_ERROR / error if error else largest
+        return cls(ratio, largest, roundable, floor)
 
 
-def _are_alike(weights: Array) -> bool:
-    """Whether each tap has mostly one sign in all the input channels."""
-    if weights.shape[2] <= _FEW_CHANNELS:
-        return False
-    sample = weights[0, :_SAMPLED_OUTPUTS].astype(np.float32)
-    return bool(np.abs(sample.sum(axis=1)).sum() > 0.75 * np.abs(sample).sum())
+def _roundings(running: int, different: Array | int) -> Array | float:
+    return _TRANSFORM_ROUNDINGS + _ROUNDINGS_PER_TERM * running / different**0.5
+
+
+def _different(noises: Array, running: int) -> Array:
+    """For each output, about how many of a running sum's terms differ. Equal ones round alike."""
+    sample = np.sort(noises[:_SAMPLED_CHANNELS].T)
+    repeats = ((sample[:, 1:] == sample[:, :-1]) & (sample[:, 1:] > 0)).sum(axis=1)
+    count = sample.shape[1]
+    return np.where(repeats, (count - repeats) * count / (1 + repeats), running).clip(1, running)
+
+
+def running_terms(form: Form, ic: int, longest: int) -> int:
+    """The additions behind one product, where a running sum has at most `longest` terms."""
+    depth = form.pieces * ic
+    return min(depth, longest) + (depth - 1) // longest
+
+
+def usual_ratio(form: Form, dtype: str, running: int) -> float:
+    """The ratio that random weights get, were there no upper limit to it."""
+    return _ALLOWED_ROUNDINGS[dtype] / float(form.usual_noise * _roundings(running, running))

@@ -1,6 +1,9 @@
-"""Winograd as three BLAS calls: each two-sided transform is one product with a Kronecker matrix."""
+"""Winograd as three BLAS calls: the transform of a whole tile is one Kronecker matrix."""
+
+from __future__ import annotations
 
 import functools
+import itertools
 import math
 from collections.abc import Iterator
 
@@ -16,123 +19,178 @@ from primdispatch.backends.numpy.executor import Band, NumpyExecutor
 from primdispatch.backends.numpy.guards import is_whole, sums_at, window_max
 from primdispatch.backends.numpy.packing import flush_subnormals
 from primdispatch.backends.numpy.windows import copy_runs, padded, sliding
-from primdispatch.core.counting import ceil_div
+from primdispatch.core.cost import Work
+from primdispatch.core.counting import ceil_div, round_up
 from primdispatch.core.implementation import Conf, Target
 from primdispatch.core.problem import Layout
 from primdispatch.core.program import Call
 from primdispatch.core.strides import Shape
+from primdispatch.core.types import F32
 from primdispatch.core.view import View
 from primdispatch.desc.dtypes import NUMPY_DTYPES, Array
-from primdispatch.impls.winograd.limits import HEADER_VALUES, Limits
-from primdispatch.impls.winograd.transforms import transforms
+from primdispatch.impls.winograd.choice import usual_tiles
+from primdispatch.impls.winograd.forms import Form
+from primdispatch.impls.winograd.limits import HEADER_VALUES, Limits, running_terms
 from primdispatch.ops.convolution.problem import Convolution
 
-# Multiplied by this, a product overflows before any output that is made from it does.
-_ALARM = 4096
+LONGEST_RUNNING_SUM = F32.longest_running_sum  # see `gemm.reduction_piece`
+_KRONECKER_NOISE = 1.25  # its factors are rounded, and its sums longer than those of one axis
 _SPARSE = 4  # gathering the windows of more than one output in so many is slower than summing all
 
 
-@functools.cache
-def _kronecker(tile: int, dtype: str) -> tuple[Array, ...]:
-    """For the source, the weights and the products.
+@functools.lru_cache(maxsize=64)
+def _kronecker(form: Form, dtype: str) -> tuple[Array, ...]:
+    """For the source, the weights and the products. The last has one more column, for the bias.
 
-    The last has one more column, which adds the bias, and one more row, which is finite only
-    where all of a tile's products are.
+    A short piece gets weights of zero at infinity.
     """
-    t = transforms(tile)
-    back = np.pad(np.kron(t.sums, t.sums), ((0, 1), (0, 1)), constant_values=((0, _ALARM), (0, 1)))
-    matrices = (np.kron(t.source, t.source), np.kron(t.weights, t.weights), back)
-    return tuple(matrix.astype(NUMPY_DTYPES[dtype]) for matrix in matrices)
+    source = functools.reduce(np.kron, [axis.matrices.source for axis in form])
+    weights = functools.reduce(np.kron, [axis.factors for axis in form])
+    sums = functools.reduce(np.kron, [axis.matrices.sums for axis in form])
+    back = np.pad(sums, ((0, 0), (0, 1)), constant_values=1)
+    return tuple(matrix.astype(NUMPY_DTYPES[dtype]) for matrix in (source, weights, back))
 
 
 @attrs.frozen
-class _Packing:
-    """The nine taps as (ic, oc) matrices, then one such matrix, in panels, for each position.
+class Packing:
+    """The taps as [tap][group][ic][oc], then [position][group][panel][piece][ic][channel].
 
     `Limits` follow.
     """
 
-    tile: int
-    ic: int
-    oc: int
+    form: Form
+    shape: Shape
     dtype: str
-    width: int
+    width: int  # of a panel
 
     @property
-    def shape(self) -> Shape:
-        return (1, self.oc, self.ic, 1, 3, 3)
+    def plain_size(self) -> int:
+        return math.prod(self.shape)
 
     @property
     def size(self) -> int:
-        return (9 + (self.tile + 2) ** 2) * self.ic * self.oc + HEADER_VALUES
+        matrices = self.form.positions * self.form.pieces
+        return self.plain_size + matrices * math.prod(self.shape[:3]) + HEADER_VALUES
 
     def pack(self, weights: Array, packed: Array, threads: int) -> None:
-        packed[-HEADER_VALUES:][:3] = Limits.of(weights, packed.dtype)
-        matrices = packed[:-HEADER_VALUES].reshape(-1, self.ic * self.oc)
-        taps = matrices[:9].reshape(9, self.ic, self.oc)
-        taps[...] = weights.reshape(self.oc, self.ic, 9).T
+        form, (groups, oc, ic) = self.form, self.shape[:3]
+        taps = packed[: self.plain_size].reshape(-1, groups, ic, oc)
+        taps[...] = weights.reshape(groups, oc, ic, -1).transpose(3, 0, 2, 1)
         flush_subnormals(taps.reshape(-1), self.dtype)
-        panels = taps.reshape(9, self.ic, -1, self.width).swapaxes(1, 2).reshape(9, -1)
+        panels = taps.reshape(-1, groups, ic, oc // self.width, self.width).swapaxes(2, 3)
+        panels = panels.reshape(len(taps), -1, ic * self.width)
+        spread = packed[self.plain_size : -HEADER_VALUES]
+        spread = spread.reshape(form.positions, -1, form.pieces, ic * self.width)
+        factors = _kronecker(form, self.dtype)[1]
+        sizes = np.abs(taps).reshape(len(taps), -1)
+        totals = sizes.sum(axis=0)
+        sizes /= np.maximum(totals, np.finfo(totals.dtype).tiny)  # squares could underflow
         with blas_threads(1):  # its threads would go on spinning beside ours
-            np.matmul(_kronecker(self.tile, self.dtype)[1], panels, out=matrices[9:])
+            np.matmul(
+                factors.swapaxes(0, 1),
+                panels.swapaxes(0, 1)[:, None],
+                out=spread.transpose(1, 2, 0, 3),
+            )
+            noises = totals * np.sqrt(
+                form.gains.astype(sizes.dtype) ** 2 @ np.square(sizes, out=sizes)
+            )
+        noises = _KRONECKER_NOISE * noises.reshape(groups, ic, oc).swapaxes(0, 1).reshape(ic, -1)
+        norms = totals.reshape(groups, ic, oc).sum(axis=1).reshape(-1)
+        running = running_terms(form, ic, LONGEST_RUNNING_SUM)
+        limits = Limits.of(weights, form, self.dtype, running, noises, norms)
+        packed[-HEADER_VALUES:][: len(limits)] = limits
+
+
+def _tiled(form: Form, image: View, of_source: bool, first: Shape = ()) -> View:
+    """(n, d, h, w, c) as (*a tile's cells or outputs, n, *tiles, c), with two axes of tiles for
+    each of the form's. The image holds whole periods. `first` is a piece's tap on each axis.
+    """
+    inner: list[tuple[int, int]] = []
+    outer = [(len(image), image.strides[0])]
+    space = slice(4 - len(form.axes), 4)
+    steps = image.strides[space]
+    for axis, size, step in zip(form, image.shape[space], steps, strict=True):
+        between = step * axis.stride if of_source else step
+        outputs = (size - axis.reach) // axis.stride + 1 if of_source else size
+        period = axis.tile * axis.output_step
+        inner.append((axis.side if of_source else axis.tile, between * axis.output_step))
+        outer += [(outputs // period, between * period), (axis.output_step, between)]
+    shape, strides = zip(*inner, *outer, (image.shape[-1], image.strides[-1]), strict=True)
+    offset = sum(
+        tap * axis.dilation * step for tap, axis, step in zip(first, form, steps, strict=False)
+    )
+    return image.strided(shape, strides, offset)
+
+
+def _pieces(form: Form, source: View) -> list[View]:
+    firsts = itertools.product(*([piece.first for piece in axis.pieces] for axis in form))
+    return [_tiled(form, source, True, first) for first in firsts]
+
+
+def _whole_extent(form: Form, extent: Shape) -> Shape:
+    rank = len(form.axes)
+    return (*extent[:-rank], *map(round_up, extent[-rank:], form.period))
 
 
 @attrs.frozen(kw_only=True)
 class _Executor(NumpyExecutor):
-    tile: int
+    form: Form
     product: gemm.GroupedProduct
 
-    def grid(self, extent: Shape) -> tuple[int, int, int]:
-        return (extent[0], ceil_div(extent[2], self.tile), ceil_div(extent[3], self.tile))
-
     def buffers(self, p: Convolution, extent: Shape) -> list[Shape]:
-        images, rows, columns = self.grid(extent)
-        source = (images, 1, rows * self.tile + 2, columns * self.tile + 2, p.ic)
-        stage = (((self.tile + 2) ** 2 + 1) * images * rows * columns * max(p.ic, p.oc),)
-        return [source, stage, stage, gemm.spare_shape(stage[0], p.ic)]
+        form, whole = self.form, _whole_extent(self.form, extent)
+        outputs, count = whole[-p.rank :], math.prod(whole) // math.prod(form.tile)
+        cells = ((n - 1) * axis.stride + axis.reach for n, axis in zip(outputs, form, strict=True))
+        source = (*whole[: -p.rank], *cells, p.in_channels)
+        stage = (form.positions + 1) * count * max(form.pieces * p.in_channels, p.out_channels)
+        stage = max(stage, math.prod(source))
+        return [source, (stage,), (stage,), gemm.spare_shape(stage, form.pieces * p.ic)]
 
     def temporary_bytes(self, p: Convolution, extent: Shape) -> int:
-        return math.prod(extent) * (p.ic + p.oc) * p.arithmetic.itemsize  # for `direct_sums`
+        """For `direct_sums`, or for the guard's maps of loudness."""
+        cells = math.prod(self.buffers(p, extent)[0][:-1]) * p.groups
+        values = max(math.prod(extent) * (p.in_channels + p.out_channels), 4 * cells)
+        return values * p.arithmetic.itemsize
 
     def multiply(self, p: Convolution, band: Band, buffers: list[View]) -> Iterator[Call]:
         src, weights, bias, sums = band
         source, ping, pong, spare = buffers
-        tile, side, grid = self.tile, self.tile + 2, self.grid(p.extent)
-        positions, count = side**2, math.prod(grid)
-        matrices = weights[:-HEADER_VALUES].reshape(-1, p.ic, p.oc)
-        to_products, _, to_outputs = _kronecker(tile, p.arithmetic.name)
+        form, whole = self.form, _whole_extent(self.form, p.extent)
+        positions, count = form.positions, math.prod(whole) // math.prod(form.tile)
+        to_products, _, to_outputs = _kronecker(form, p.arithmetic.name)
 
         yield from padded(source, src, p)
-        image, _, row, column, channel = source.strides
-        strides = (row, column, image, row * tile, column * tile, channel)
-        tiles = shaped(ping, (side, side, *grid, p.ic))
-        yield copy_runs(tiles, source.strided(tiles.shape, strides))
-        spread = shaped(pong, (positions, count, p.ic))
+        pieces = _pieces(form, source)
+        grid = pieces[0].shape[:-1]
+        tiles = shaped(ping, (*grid, p.groups, form.pieces, p.ic))
+        for index, piece in enumerate(pieces):
+            yield copy_runs(tiles[..., index, :], piece.reshape(*grid, p.groups, p.ic))
+        spread = shaped(pong, (positions, count, p.groups, form.pieces * p.ic))
         yield np.matmul, to_products, tiles.reshape(positions, -1), spread.reshape(positions, -1)
 
-        products = shaped(ping, (positions + 1, count, p.oc))
-        panels = matrices[9:].reshape(positions, -1, p.ic, self.product.width)
-        yield from gemm.product(spread, panels, products[:-1], self.product.limit, spare)
+        products = shaped(ping, (positions + 1, count, p.out_channels))
+        panels = weights[p.weights_elements : -HEADER_VALUES]
+        panels = panels.reshape(positions, p.groups, -1, form.pieces * p.ic, self.product.width)
+        by_group = products[:-1].reshape(positions, count, p.groups, p.oc).swapaxes(1, 2)
+        yield from gemm.product(spread.swapaxes(1, 2), panels, by_group, self.product.limit, spare)
         yield np.ndarray.__setitem__, products[-1], ..., 0 if bias is None else bias
-        outputs = shaped(pong, (tile**2 + 1, count * p.oc))
+        outputs = shaped(pong, (len(to_outputs), count * p.out_channels))
         yield np.matmul, to_outputs, products.reshape(positions + 1, -1), outputs
 
-        # Tiles that reach past the bottom or right edge make a detour through a buffer.
-        tiles = outputs[:-1].reshape(tile, tile, *grid, p.oc).transpose(2, 3, 0, 4, 1, 5)
-        shape = (grid[0], 1, grid[1] * tile, grid[2] * tile, p.oc)
-        whole = sums if shape == sums.shape else shaped(ping, shape)
-        yield copy_runs(whole.reshape(*tiles.shape), tiles)
-        if whole is not sums:
-            yield copy_call(sums, whole[:, :, : sums.shape[2], : sums.shape[3]])
-        taps = matrices[:9].reshape(1, 1, 3, 3, p.ic, p.oc).transpose(0, 5, 4, 1, 2, 3)
-        limits = weights[-HEADER_VALUES:][:3]
-        yield self._mend, p, limits, outputs[-1], source, src, taps, bias, sums, ping
+        # Tiles that reach past the far edges make a detour through a buffer.
+        image = sums if whole == p.extent else shaped(ping, (*whole, p.out_channels))
+        tiles = _tiled(form, image, of_source=False)
+        yield copy_runs(tiles, outputs.reshape(*tiles.shape))
+        if image is not sums:
+            yield copy_call(sums, image[tuple(map(slice, p.extent))])
+        taps = weights[: p.weights_elements].reshape(*p.kernel, p.groups, p.ic, p.oc)
+        limits = weights[-HEADER_VALUES:][: len(Limits._fields)]
+        yield self._mend, p, limits, source, src, taps.transpose(3, 5, 4, 0, 1, 2), bias, sums, ping
 
     def _mend(
         self,
         p: Convolution,
         stored_limits: Array,
-        alarms: Array,
         source: Array,
         src: Array,
         taps: Array,
@@ -141,53 +199,77 @@ class _Executor(NumpyExecutor):
         spare: Array,
     ) -> None:
         """Sum anew the outputs that the transforms cannot be trusted with."""
-        limits, offsets = Limits(*stored_limits.tolist()), 0 if bias is None else bias
-        is_finite = math.isfinite(np.vdot(alarms, alarms)) or np.isfinite(alarms).all()
-        doubtful = self._doubtful(p, source, limits.ratio, spare)
-        if not is_finite:  # a NaN or Inf spreads over whole tiles
-            doubtful |= ~np.isfinite(sums).all(axis=-1)
+        limits = Limits(*stored_limits.tolist())
+        offsets = np.zeros(p.out_channels, sums.dtype) if bias is None else bias
+        doubtful = self._doubtful(p, source, limits, spare)
         count = np.count_nonzero(doubtful)
-        if count > p.pixels // _SPARSE or (limits.roundable >= 0 and is_whole(src)):
+        if count > doubtful.size // _SPARSE or (limits.roundable >= 0 and is_whole(src)):
             direct_sums(p, src, taps, sums)
             sums += offsets
             return
         if limits.floor == 0 and not (src < 0).any():
             np.maximum(sums, offsets, out=sums)
-        if count:
-            outputs, windows = np.nonzero(doubtful), array_of(sliding(View.of(source), p))
-            sums[outputs] = sums_at(windows, np.moveaxis(taps[0], 1, -1), outputs) + offsets
+        for group in np.flatnonzero(doubtful.any(axis=(0, 1, 2, 3))) if count else ():
+            inputs, own = (slice(group * n, (group + 1) * n) for n in (p.ic, p.oc))
+            outputs, windows = (
+                np.nonzero(doubtful[..., group]),
+                array_of(sliding(View.of(source), p)),
+            )
+            exact = sums_at(windows[..., inputs], np.moveaxis(taps[group], 1, -1), outputs)
+            sums[..., own][outputs] = exact + offsets[own]
 
-    def _doubtful(self, p: Convolution, source: Array, ratio: float, spare: Array) -> Array:
-        """For each output, whether its tile is too loud for its window."""
-        loudness = np.abs(source, out=shaped(spare, source.shape)).max(axis=-1)
-        windows = window_max(loudness, p, p.out_size)
-        if loudness.max() <= ratio * windows.min():
+    def _doubtful(self, p: Convolution, source: Array, limits: Limits, spare: Array) -> Array:
+        """For each output and group, whether its tile is too loud for its window, or not finite."""
+        by_group = source.reshape(*source.shape[:-1], p.groups, p.ic)
+        loudness = np.abs(by_group, out=shaped(spare, by_group.shape)).max(axis=-1)
+        windows = np.moveaxis(window_max(np.moveaxis(loudness, -1, 0), p, p.out_size), 0, -1)
+        if loudness.max() <= min(limits.largest, limits.ratio * float(windows.min())):
             return np.zeros(windows.shape, bool)
-        tile, side = self.tile, self.tile + 2
-        tiles = attrs.evolve(p, kernel=(1, side, side), strides=(1, tile, tile))
-        peaks = window_max(loudness, tiles, (1, *self.grid(p.extent)[1:]))
-        peaks = peaks.repeat(tile, axis=2).repeat(tile, axis=3)
-        return np.asarray(peaks[..., : p.out_size[1], : p.out_size[2]] / ratio > windows)
+        form, cells = self.form, tuple(range(p.rank))
+        pieces = (array_of(piece).max(axis=cells) for piece in _pieces(form, View.of(loudness)))
+        peaks = np.empty((*_whole_extent(form, p.extent), p.groups), loudness.dtype)
+        array_of(_tiled(form, View.of(peaks), of_source=False))[...] = functools.reduce(
+            np.maximum, pieces
+        )
+        peaks = peaks[tuple(map(slice, p.extent))]
+        return np.asarray(~((peaks / limits.ratio <= windows) & (peaks <= limits.largest)))
 
 
-def numpy_conf(p: Convolution, target: Target, tile: int) -> Conf:
-    product = gemm.GroupedProduct.of(p, Layout.CHANNELS_LAST, target.threads)
-    executor = _Executor(tile=tile, product=product, adds_bias=True)
-    positions, count = (tile + 2) ** 2, math.prod(executor.grid(p.extent))
-    work = gemm.blas_work(positions, count, p.ic, p.oc, target.threads)
-    transform_flops = 4 * positions * count * (positions * p.ic + tile**2 * p.oc)
+def _work(p: Convolution, target: Target, form: Form, count: int) -> Work:
+    """For so many tiles."""
+    positions, inputs = form.positions, form.pieces * p.in_channels
+    work = gemm.blas_work(positions * p.groups, count, form.pieces * p.ic, p.oc, target.threads)
+    transforms = (
+        4 * positions * count * (positions * inputs + math.prod(form.tile) * p.out_channels)
+    )
     copied = (
         2 * p.src_elements
-        + gemm.copy_cost(positions * count * p.ic, p.ic)
-        + gemm.copy_cost(p.dst_elements, p.oc)
-        + positions * count * (p.ic + p.oc)
+        + gemm.copy_cost(positions * count * inputs, p.ic)
+        + gemm.copy_cost(p.dst_elements, p.out_channels)
+        + positions * count * (inputs + p.out_channels)
         + 3 * p.src_elements
     )
-    return executor.conf(
+    work = attrs.evolve(work, flops=work.flops + transforms)
+    return gemm.with_copies(work, p, copied, 48 + 2 * form.pieces)
+
+
+def numpy_conf(p: Convolution, target: Target, forms: list[Form]) -> Conf:
+    """With the quickest of these forms."""
+
+    def usual_seconds(form: Form) -> float:
+        tiles = p.batch * math.prod(map(usual_tiles, form, p.spatial(p.out_size)))
+        work = _work(p, target, form, math.ceil(tiles))
+        packed = form.positions * form.pieces * p.in_channels * p.oc if p.packs_each_call else 0
+        return target.seconds(work) + target.seconds(gemm.with_copies(Work(), p, packed, 0))
+
+    form = min(forms, key=usual_seconds)
+    product = gemm.GroupedProduct.of(p, Layout.CHANNELS_LAST, target.threads)
+    count = p.batch * math.prod(map(ceil_div, _whole_extent(form, p.extent)[-p.rank :], form.tile))
+    return _Executor(form=form, product=product, adds_bias=True).conf(
         p,
         target,
-        f"F({tile},3) with Kronecker transforms",
-        _Packing(tile, p.ic, p.oc, p.arithmetic.name, product.width),
-        gemm.with_copies(attrs.evolve(work, flops=work.flops + transform_flops), p, copied, 50),
-        band_multiple=(1, tile, tile),
+        f"{form} with Kronecker transforms",
+        Packing(form, p.weights_shape, p.arithmetic.name, product.width),
+        _work(p, target, form, count),
+        band_multiple=form.period,
     )

@@ -17,10 +17,11 @@ from primdispatch.core.strides import Shape
 from primdispatch.core.view import View
 from primdispatch.desc.attr import Attr
 from primdispatch.desc.conv import FORWARD, ConvDesc, DeconvDesc
-from primdispatch.desc.memory import MemoryDesc
+from primdispatch.desc.memory import MemoryDesc, Packing, packing_of
 from primdispatch.desc.operation import data_of, is_reversed
 from primdispatch.ops.axes import logical_data
 from primdispatch.ops.product import Product, resolved
+from primdispatch.ops.weights import Prepared
 from primdispatch.ops.window import Triple, Windowed, by, data_tensor, tensor_fact, triple
 
 
@@ -97,6 +98,11 @@ class Convolution(Grouped, Product):
         if self.desc.bias and self.desc.prop_kind in FORWARD:
             tensors["bias"] = resolved(self.desc.bias, "x")
         return tensors | {"dst": resolved(dst, self.dst.tag)}
+
+    def kept_packing(self, target: Target) -> Packing | None:
+        """Of packed weights that exist already. An entry with a choice of packings keeps it."""
+        given = packing_of(self.weights)
+        return target.packing or (given.inner if isinstance(given, Prepared) else None)
 
     def from_logical(self, role: str, view: View) -> View:
         return view if role == "weights" else logical_data(view)

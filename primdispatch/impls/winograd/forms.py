@@ -1,0 +1,194 @@
+"""How a window of any stride and dilation becomes short dense kernels, and tiles of outputs."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import math
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+import attrs
+import numpy as np
+
+from primdispatch.core.counting import ceil_div
+from primdispatch.desc.dtypes import Array
+from primdispatch.impls.winograd.transforms import Transforms, transforms
+from primdispatch.ops.window import Windowed, by
+
+
+class Piece(NamedTuple):
+    """Taps that lie `Axis.period` apart in the kernel."""
+
+    first: int
+    taps: int
+
+
+@attrs.frozen(cache_hash=True)
+class Axis:
+    """A tile's outputs lie `output_step` apart, so each piece of the kernel is dense on them.
+
+    The pieces are the phases of the stride, each cut into `splits`. They join the channels, so
+    their products are added before the transform back. Some may be one tap short: those have no
+    product at infinity. With a tile of 1 nothing is transformed, and each tap is a piece.
+    """
+
+    kernel: int
+    stride: int
+    dilation: int
+    tile: int
+    splits: int
+
+    @functools.cached_property
+    def period(self) -> int:
+        return self.stride // math.gcd(self.stride, self.dilation)
+
+    @functools.cached_property
+    def output_step(self) -> int:
+        return 1 if self.tile == 1 else self.dilation // math.gcd(self.stride, self.dilation)
+
+    @property
+    def cell_step(self) -> int:
+        """Between the source cells of one piece."""
+        return self.stride * self.output_step
+
+    @functools.cached_property
+    def pieces(self) -> tuple[Piece, ...]:
+        """The long ones first."""
+        found = []
+        for phase in range(min(self.period, self.kernel)):
+            count = ceil_div(self.kernel - phase, self.period)
+            ends = [count * n // self.splits for n in range(self.splits + 1)]
+            found += [Piece(phase + a * self.period, b - a) for a, b in itertools.pairwise(ends)]
+        return tuple(sorted((each for each in found if each.taps), key=lambda each: -each.taps))
+
+    @functools.cached_property
+    def taps(self) -> int:
+        """Of a long piece."""
+        return self.pieces[0].taps
+
+    @functools.cached_property
+    def long_pieces(self) -> int:
+        return sum(1 for piece in self.pieces if piece.taps == self.taps)
+
+    @functools.cached_property
+    def side(self) -> int:
+        """The cells that a piece reads for a tile, and the positions that they become."""
+        return self.tile + self.taps - 1
+
+    @functools.cached_property
+    def products(self) -> int:
+        """Of a tile, for one pair of channels."""
+        return (self.side - 1) * len(self.pieces) + self.long_pieces
+
+    @property
+    def matrices(self) -> Transforms:
+        return transforms(self.tile, self.taps)
+
+    def tiles(self, outputs: int) -> int:
+        whole, rest = divmod(outputs, self.tile * self.output_step)
+        return whole * self.output_step + min(rest, self.output_step)
+
+    @functools.cached_property
+    def reach(self) -> int:
+        """The source cells from the first that an output's pieces read to the last."""
+        last = max(piece.first for piece in self.pieces) + (self.taps - 1) * self.period
+        return last * self.dilation + 1
+
+    @property
+    def factors(self) -> Array:
+        """(position, piece, tap of the kernel): what the transformed weights are made of."""
+        factors = np.zeros((self.side, len(self.pieces), self.kernel))
+        for index, (first, taps) in enumerate(self.pieces):
+            factors[:, index, first :: self.period][:, :taps] = self.matrices.weights[:, :taps]
+        return factors
+
+    @functools.cached_property
+    def gains(self) -> Array:
+        """`Transforms.gains` for the taps of the kernel."""
+        gains = np.zeros(self.kernel)
+        for first, taps in self.pieces:
+            gains[first :: self.period][:taps] = self.matrices.gains[:taps]
+        return gains
+
+    @functools.cached_property
+    def usual_noise(self) -> float:
+        """For weights of one size: the root of each piece's squared gains, over their number."""
+        gains = self.matrices.gains.tolist()
+        return sum(math.hypot(*gains[: piece.taps]) for piece in self.pieces) / self.kernel
+
+
+@attrs.frozen(cache_hash=True)
+class Form:
+    """One `Axis` for each spatial axis of the problem."""
+
+    axes: tuple[Axis, ...]
+
+    def __str__(self) -> str:
+        tile, taps = by(self.tile), by(axis.taps for axis in self.axes)
+        return f"F({tile},{taps})" + (f" on {self.pieces} pieces" if self.pieces > 1 else "")
+
+    def __iter__(self) -> Iterator[Axis]:
+        return iter(self.axes)
+
+    @functools.cached_property
+    def tile(self) -> tuple[int, ...]:
+        return tuple(axis.tile for axis in self)
+
+    @functools.cached_property
+    def sides(self) -> tuple[int, ...]:
+        return tuple(axis.side for axis in self)
+
+    @functools.cached_property
+    def positions(self) -> int:
+        return math.prod(self.sides)
+
+    @functools.cached_property
+    def pieces(self) -> int:
+        return math.prod(len(axis.pieces) for axis in self)
+
+    @functools.cached_property
+    def products(self) -> int:
+        return math.prod(axis.products for axis in self)
+
+    @property
+    def gains(self) -> Array:
+        return functools.reduce(np.kron, [axis.gains for axis in self])
+
+    @property
+    def growth(self) -> float:
+        return math.prod(axis.matrices.growth for axis in self)
+
+    @functools.cached_property
+    def usual_noise(self) -> float:
+        """Of normally distributed weights, over their sum of |w|."""
+        return math.sqrt(math.pi / 2) * math.prod(axis.usual_noise for axis in self)
+
+    @property
+    def shift(self) -> int:
+        """The bits by which integer sums come out too large: G is doubled on each axis."""
+        return sum(1 for tile in self.tile if tile > 1)
+
+    def suits(self, p: Windowed) -> bool:
+        windows = zip(*map(p.spatial, (p.kernel, p.strides, p.dilation)), strict=True)
+        return list(windows) == [(axis.kernel, axis.stride, axis.dilation) for axis in self]
+
+    @functools.cached_property
+    def passes(self) -> tuple[int, ...]:
+        """The axes that are transformed, innermost first. With none, a pass still has to copy."""
+        indices = range(len(self.axes))[::-1]
+        return tuple(index for index in indices if self.tile[index] > 1) or (indices[0],)
+
+    @functools.cached_property
+    def gathered(self) -> int:
+        """The values that the passes of the transform back take in. The innermost comes last."""
+        return sum(math.prod((*self.tile[:axis], *self.sides[axis:])) for axis in self.passes)
+
+    @property
+    def period(self) -> tuple[int, ...]:
+        """The outputs after which the tiles repeat."""
+        return tuple(axis.tile * axis.output_step for axis in self)
+
+    def grid(self, extent: Sequence[int]) -> tuple[int, ...]:
+        """The images of an (n, d, h, w) box, and their tiles along each axis."""
+        return (extent[0], *map(Axis.tiles, self.axes, extent[-len(self.axes) :]))

@@ -1,0 +1,195 @@
+"""The weights of the generated Winograd kernel."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import math
+
+import attrs
+import numpy as np
+
+from primdispatch.backends.cpu.engine import loaded_launch
+from primdispatch.backends.cpu.jit.builder import Builder, Var
+from primdispatch.backends.cpu.jit.values import Int, Ptr
+from primdispatch.backends.cpu.kernels.panels import Panels
+from primdispatch.core.cost import Work
+from primdispatch.core.counting import ceil_div
+from primdispatch.core.program import Launch, Run
+from primdispatch.core.strides import Shape
+from primdispatch.core.types import SMALLEST_WEIGHT
+from primdispatch.core.view import View
+from primdispatch.desc.dtypes import Array
+from primdispatch.host.isa import Isa
+from primdispatch.impls.winograd.forms import Form
+from primdispatch.impls.winograd.limits import HEADER_VALUES, Limits, running_terms
+
+LONGEST_RUNNING_SUM = 128  # of transformed products, whose errors grow again on the way back
+_VECTORS, _STEP_VECTORS = 8, 64  # summed at once; taken through all the products at once
+
+
+@attrs.frozen(cache_hash=True)
+class Transformed:
+    """The plain panels, for tiles that must be recomputed; the transformed ones; and `Limits`.
+
+    A transformed panel's rows go through [position][piece][ic]. Integers are exact, so they have
+    only those. Their transform is doubled on each axis, which makes it whole and lets it fit s16.
+    """
+
+    panels: Panels  # plain
+    form: Form
+
+    @property
+    def shape(self) -> Shape:
+        return self.panels.shape
+
+    @property
+    def dtype(self) -> str:
+        return self.panels.dtype
+
+    @functools.cached_property
+    def depth(self) -> int:
+        """The rows of a transformed panel."""
+        return self.form.products * ceil_div(self.shape[2], self.panels.product.terms)
+
+    @functools.cached_property
+    def group_size(self) -> int:
+        """Of the transformed panels."""
+        return self.depth * self.panels.padded_oc
+
+    @functools.cached_property
+    def start(self) -> int:
+        """Of the transformed panels."""
+        return 0 if self.panels.product.is_integer else self.panels.size
+
+    @property
+    def limits_start(self) -> int:
+        return self.start + self.shape[0] * self.group_size
+
+    @property
+    def size(self) -> int:
+        return self.limits_start + HEADER_VALUES
+
+    def of_group(self, packed: Ptr, group: Int) -> Ptr:
+        return packed + (group * self.group_size + self.start)
+
+    def packing_work(self, threads: int) -> Work:
+        if self.panels.product.is_integer:
+            return Work(numpy_bytes=40 * math.prod(self.shape), calls=60)
+        return Work(bytes=7 * self.size, threads=threads, calls=24)
+
+    def pack(self, weights: Array, packed: Array, threads: int) -> None:
+        if self.panels.product.is_integer:
+            self._pack_integers(weights, packed, threads)
+            return
+        self.panels.pack(weights, packed, threads)
+        groups, _, ic = self.shape[:3]
+        measures = np.empty((ic + 1, groups * self.panels.padded_oc), np.float32)
+        _transformer(self, threads)(packed, measures)
+        running = running_terms(self.form, ic, LONGEST_RUNNING_SUM)
+        own = measures.reshape(ic + 1, groups, -1)[..., : self.shape[1]].reshape(ic + 1, -1)
+        limits = Limits.of(weights, self.form, self.dtype, running, own[:-1], own[-1])
+        packed[self.limits_start :][: len(limits)] = limits
+
+    def _pack_integers(self, weights: Array, packed: Array, threads: int) -> None:
+        panels, (groups, oc, ic), products = self.panels, self.shape[:3], self.form.products
+        taps = weights.reshape(groups, oc, ic, -1).transpose(0, 3, 2, 1).astype(np.float32, "C")
+        spread = np.zeros((groups, products, ic * oc), np.float32)
+        for product, tap, factor in zip(*_terms(self.form), strict=True):
+            spread[:, product] += factor * 2**self.form.shift * taps[:, tap].reshape(groups, -1)
+        shape = (groups, oc, ic, 1, 1, products)
+        in_order = spread.reshape(groups, 1, 1, products, ic, oc).transpose(0, 5, 4, 1, 2, 3)
+        Panels.of(shape, panels.isa, panels.product, products, ic).pack(in_order, packed, threads)
+
+
+@functools.lru_cache(maxsize=64)
+def _terms(form: Form) -> tuple[Array, Array, Array]:
+    """The product, the tap and the factor of each term of the weights' transform.
+
+    Products go by position, and then by the pieces that it has.
+    """
+    axes = ([*axis.factors[:-1], axis.factors[-1, : axis.long_pieces]] for axis in form)
+    matrix = np.concatenate([functools.reduce(np.kron, each) for each in itertools.product(*axes)])
+    products, taps = np.nonzero(matrix)
+    return products, taps.astype(np.int64), matrix[products, taps].astype(np.float32)
+
+
+@attrs.frozen
+class TransformWeights:
+    """One panel, from [tap][ic][channel] to [product][ic][channel]. It serves every form.
+
+    Each product is a sum of taps. "ends" has where its terms end in "taps" and in "factors".
+    "measures" gets what `Limits` needs: a row of noises for each input channel, then the norms.
+    """
+
+    isa: Isa
+
+    def emit(self, k: Builder) -> None:
+        ic, padded_oc, products = k.arg("ic"), k.arg("padded_oc"), k.arg("products")
+        group, panel = divmod(k.index, k.arg("panels"))
+        first = panel * k.arg("width")
+        size = (padded_oc - first).at_most(k.arg("width")) * ic
+        before = (group * padded_oc + first) * ic
+        plain = k.array("weights") + before * k.arg("taps")
+        spread = k.array("weights") + (k.arg("start") + before * products)
+        self._measure(k, plain, size // ic, group * padded_oc + first)
+        ends, taps = k.array("ends").words(), k.array("taps").words()
+        with k.loop(size, step=_STEP_VECTORS * k.lanes) as start, k.loop(products) as product:
+            stop = (start + _STEP_VECTORS * k.lanes).at_most(size)
+            rest = stop - (stop - start) % (_VECTORS * k.lanes)
+            for bounds, vectors in (((rest, start), _VECTORS), ((stop, rest), 1)):
+                with k.loop(*bounds, vectors * k.lanes) as at:
+                    totals = {n * k.lanes: Var(k.zero) for n in range(vectors)}
+                    with k.loop(k.load_int(ends + (product + 1)), k.load_int(ends + product)) as n:
+                        factor = k.broadcast(k.array("factors") + n)
+                        tap = plain + (k.load_int(taps + n) * size + at)
+                        for offset, total in totals.items():
+                            total.set(k.load(tap + offset).fma(factor, total.get()))
+                    for offset, total in totals.items():
+                        k.store(spread + (product * size + at + offset), total.get())
+
+    def _measure(self, k: Builder, plain: Ptr, width: Int, column: Int) -> None:
+        ic, outputs = k.arg("ic"), k.arg("outputs")
+        with k.loop(width, step=k.lanes) as at:
+            norm, measures = Var(k.zero), k.array("measures") + (column + at)
+            with k.loop(ic) as channel:
+                total, squares, taps = Var(k.zero), Var(k.zero), plain + (channel * width + at)
+                with k.loop(k.arg("taps")) as tap:
+                    total.set(total.get() + abs(k.load(taps + tap * (ic * width))))
+                scale = 1.0 / total.get().larger(SMALLEST_WEIGHT["f32"])  # squares could underflow
+                with k.loop(k.arg("taps")) as tap:
+                    share = k.load(taps + tap * (ic * width)) * scale
+                    share *= k.broadcast(k.array("gains") + tap)
+                    squares.set(share.fma(share, squares.get()))
+                k.store(measures + channel * outputs, total.get() * squares.get().function("sqrt"))
+                norm.set(norm.get() + total.get())
+            k.store(measures + ic * outputs, norm.get())
+
+
+@functools.lru_cache(maxsize=48)
+def _transformer(packing: Transformed, threads: int) -> Run:
+    """The program that fills in the transformed weights. Single calls run it each time."""
+    panels, form, (products, taps, factors) = packing.panels, packing.form, _terms(packing.form)
+    tables = {
+        "ends": np.searchsorted(products, np.arange(form.products + 1)).astype(np.int64),
+        "taps": taps,
+        "factors": factors,
+        "gains": form.gains.astype(np.float32),
+    }
+    values = {
+        "ic": packing.shape[2],
+        "padded_oc": panels.padded_oc,
+        "width": panels.width,
+        "panels": panels.count,
+        "taps": math.prod(packing.shape[3:]),
+        "products": form.products,
+        "start": packing.start,
+        "outputs": packing.shape[0] * panels.padded_oc,
+    }
+    tasks, views = packing.shape[0] * panels.count, {n: View.of(t) for n, t in tables.items()}
+
+    def launch(packed: View, measures: View) -> Launch:
+        arrays = {"weights": packed, "measures": measures, **views}
+        return Launch(TransformWeights(panels.isa), arrays, values, tasks, min(threads, tasks))
+
+    return loaded_launch(launch, *np.empty((2, 0), np.float32))
