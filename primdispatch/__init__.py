@@ -3,12 +3,13 @@
 # The names load on first use, so that the command can take charge of Ctrl-C before NumPy loads.
 TYPE_CHECKING = False  # even importing `typing` would leave a gap
 _HOMES = (
-    "api.functions api.memory api.network_plan api.plan api.primitives core.reason "
-    "desc.attr desc.conv desc.matmul desc.memory desc.post_ops dispatch.report "
+    "api.filters api.functions api.memory api.network_plan api.plan api.primitives "
+    "core.reason desc.attr desc.conv desc.matmul desc.memory desc.post_ops dispatch.report "
     "errors version"
 )
 
 if TYPE_CHECKING:
+    from primdispatch.api.filters import filtering
     from primdispatch.api.functions import (
         attention,
         avg_pool,
@@ -85,6 +86,7 @@ __all__ = [
     "conv_backward_weights",
     "conv_transpose",
     "explain",
+    "filtering",
     "group_norm",
     "layer_norm",
     "matmul",

@@ -1,10 +1,10 @@
-"""Convolution of Dask arrays, split over the batch and over space. It needs the `dask` extra."""
+"""Convolution and filters of Dask arrays, split along any axes. It needs the `dask` extra."""
 
 import bisect
 import copy
 import functools
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import attrs
@@ -40,6 +40,7 @@ class _Window(NamedTuple):
     stride: int = 1
     before: int = 0
     mode: str = "zeros"
+    up: int = 1  # `stride` and `before` count so many places for each cell
 
 
 class _Piece(NamedTuple):
@@ -56,6 +57,8 @@ class _Block(NamedTuple):
     size: int
     pieces: list[_Piece]
     padding: tuple[int, int] = (0, 0)
+    first: int = 0  # of its outputs
+    origin: int = 0  # its first cell, which lies before 0 if it has wrapped around
 
 
 def conv(
@@ -135,17 +138,58 @@ def conv(
         for axis, chunks in enumerate(batched.chunks)
     ]
     layer = functools.partial(functions.conv, weights=weights, bias=bias, **copy.deepcopy(options))
-    result = _assemble(batched, layer, others, axes, space, plan.out_dtype)
+    meta = np.empty((0,) * len(shape), plan.out_dtype)
+    result = _assemble(
+        "conv", batched, layer, others, axes, functools.partial(_padding, space), meta
+    )
     return result[0] if is_unbatched else result
+
+
+def _padding(space: Sequence[int], blocks: Sequence[_Block]) -> dict[str, Any]:
+    return {"padding": [blocks[axis].padding for axis in space]}
+
+
+def filtered(
+    src: Any,
+    function: Callable[..., Array],
+    reaches: Mapping[int, tuple[Any, ...]],
+    dtype: np.dtype[Any],
+    keeps_mask: bool,
+) -> Any:
+    """For the filters' front ends. A reach is an axis's outputs, and the fields of its window.
+
+    `function` gives a chunk of the result from its cells and `places`. Those are, for each axis,
+    the first of the cells, the first output and the count of outputs.
+    """
+    _check_sizes("input", src)
+    wanted = [reaches.get(axis, (size,)) for axis, size in enumerate(src.shape)]
+    meta = np.empty((0,) * src.ndim, dtype)
+    if not src.size:
+        return da.zeros([outputs for outputs, *_ in wanted], dtype=dtype, chunks=-1)
+    if keeps_mask and isinstance(meta_from_array(src), np.ma.MaskedArray):
+        meta = np.ma.masked_array(meta)
+    axes = [
+        list(_blocks(chunks, outputs, _Window(*window)))
+        for chunks, (outputs, *window) in zip(src.chunks, wanted, strict=True)
+    ]
+    return _assemble("filter", src, function, [], axes, _places, meta)
+
+
+def _places(blocks: Sequence[_Block]) -> dict[str, Any]:
+    return {"places": [(block.origin, block.first, block.size) for block in blocks]}
 
 
 def _lazy(name: str, value: Any) -> Any:
     is_chunked = hasattr(value, "chunks")  # by Dask, Zarr, HDF5 or xarray
     array = da.asarray(value if is_chunked else as_array(name, value))
     as_array(name, meta_from_array(array))  # refuses masked and complex chunks
+    _check_sizes(name, array)
+    return array
+
+
+def _check_sizes(name: str, array: Any) -> None:
     if np.isnan(array.shape).any():
         raise InvalidArguments(f"{name} has chunks of unknown size; call its compute_chunk_sizes()")
-    return array
 
 
 def _edges(chunks: Sequence[int]) -> list[int]:
@@ -155,18 +199,18 @@ def _edges(chunks: Sequence[int]) -> list[int]:
 def _blocks(chunks: Sequence[int], outputs: int, window: _Window) -> Iterator[_Block]:
     """The source's chunks over the stride, so that regular chunks stay regular, as Zarr needs."""
     edges, done = _edges(chunks), 0
-    sizes = [ceil_div(chunk, window.stride) for chunk in chunks if chunk]
+    sizes = [ceil_div(chunk * window.up, window.stride) for chunk in chunks if chunk]
     upcoming = itertools.chain(sizes[:-1], itertools.repeat(max(sizes) if sizes[1:] else outputs))
     while done < outputs:
         count = min(next(upcoming), outputs - done)
-        start = done * window.stride - window.before
-        stop = start + (count - 1) * window.stride + window.span
+        start = (done * window.stride - window.before) // window.up
+        stop = ((done + count - 1) * window.stride - window.before) // window.up + window.span
         if window.mode == "circular":
-            yield _Block(count, list(_pieces(edges, range(start, stop))))
+            yield _Block(count, list(_pieces(edges, range(start, stop))), (0, 0), done, start)
         else:
             cells = _cells(start, stop, edges[-1], window.mode in ("reflect", "symmetric"))
             padding = (cells.start - start, stop - cells.stop)
-            yield _Block(count, list(_pieces(edges, cells)), padding)
+            yield _Block(count, list(_pieces(edges, cells)), padding, done, cells.start)
         done += count
 
 
@@ -189,12 +233,13 @@ def _pieces(edges: Sequence[int], cells: range) -> Iterator[_Piece]:
 
 
 def _assemble(
+    label: str,
     src: Any,
-    layer: functools.partial[Any],
+    layer: Callable[..., Array],
     operands: Sequence[Any],
     axes: Sequence[Sequence[_Block]],
-    space: Sequence[int],
-    dtype: np.dtype[Any],
+    keywords_of: Callable[[Sequence[_Block]], dict[str, Any]],
+    meta: Array,
 ) -> Any:
     """A task for each block, and one for each halo, so that only halos travel between workers."""
     chunks = tuple(tuple(block.size for block in axis) for axis in axes)
@@ -202,17 +247,17 @@ def _assemble(
         operand.rechunk([(1,) if n == 1 else c for n, c in zip(operand.shape, chunks, strict=True)])
         for operand in operands
     ]
-    token = tokenize(src, layer.keywords, operands, repr(axes))
-    blank = _blank(f"conv-{token}", chunks, dtype)
+    token = tokenize(src, layer, operands, repr(axes))
+    blank = _blank(f"{label}-{token}", chunks, meta)
     name, src_name, *operand_names = map(_name_in_graph, (blank, src, *operands))
-    layer_key = f"conv-layer-{token}"
+    layer_key = f"{label}-layer-{token}"
     graph: dict[Any, Any] = {layer_key: (functools.partial(copy.copy, layer),)}
 
     def key_of(pieces: Sequence[_Piece]) -> tuple[Any, ...]:
         chunk = (src_name, *(piece.chunk for piece in pieces))
         if all(p.stop - p.start == c[p.chunk] for p, c in zip(pieces, src.chunks, strict=True)):
             return chunk
-        halo = (f"conv-halo-{token}", *itertools.chain(*pieces))
+        halo = (f"{label}-halo-{token}", *itertools.chain(*pieces))
         box = tuple(slice(piece.start, piece.stop) for piece in pieces)
         graph[halo] = (functools.partial(_cut, box), chunk)
         return halo
@@ -224,7 +269,7 @@ def _assemble(
 
     for index in itertools.product(*(range(len(axis)) for axis in axes)):
         blocks = [axis[at] for axis, at in zip(axes, index, strict=True)]
-        task = functools.partial(_convolve, [blocks[axis].padding for axis in space])
+        task = functools.partial(_compute, keywords_of(blocks))
         others = [
             (operand_name, *map(int.__mod__, index, operand.numblocks))
             for operand_name, operand in zip(operand_names, operands, strict=True)
@@ -236,10 +281,10 @@ def _assemble(
     return rebuild(layers, *arguments)
 
 
-def _blank(name: str, chunks: tuple[tuple[int, ...], ...], dtype: np.dtype[Any]) -> Any:
+def _blank(name: str, chunks: tuple[tuple[int, ...], ...], meta: Array) -> Any:
     """An array with the keys that the result will have. Query planning ignores `empty`'s name."""
-    unnamed = da.empty(tuple(map(sum, chunks)), dtype=dtype, chunks=chunks)
-    return unnamed.map_blocks(np.asarray, name=name, meta=np.empty((0,) * len(chunks), dtype))
+    unnamed = da.empty(tuple(map(sum, chunks)), dtype=meta.dtype, chunks=chunks)
+    return unnamed.map_blocks(np.asarray, name=name, meta=meta)
 
 
 def _name_in_graph(array: Any) -> Any:
@@ -251,9 +296,20 @@ def _cut(box: tuple[slice, ...], chunk: Array) -> Array:
     return chunk[box].copy()  # a view would keep the whole chunk in memory
 
 
-def _convolve(padding: Any, layer: Any, pieces: list[Any], operands: list[Array]) -> Any:
-    lone: Any = pieces
+def _compute(keywords: dict[str, Any], layer: Any, pieces: list[Any], operands: list[Array]) -> Any:
+    return layer(_joined(pieces), **keywords, **({"operands": operands} if operands else {}))
+
+
+def _joined(pieces: Any) -> Any:
+    lone = pieces
     while isinstance(lone, list) and len(lone) == 1:
         (lone,) = lone
-    src = np.block(pieces) if isinstance(lone, list) else lone
-    return layer(src, padding=padding, operands=operands)
+    if not isinstance(lone, list):
+        return lone
+    if not any(isinstance(piece, np.ma.MaskedArray) for piece in flatten(pieces)):
+        return np.block(pieces)
+    return np.ma.masked_array(np.block(pieces), np.block(_masks(pieces)))
+
+
+def _masks(pieces: Any) -> Any:
+    return list(map(_masks, pieces)) if isinstance(pieces, list) else np.ma.getmaskarray(pieces)

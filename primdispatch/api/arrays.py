@@ -134,12 +134,12 @@ def as_output(name: str, value: Any, engine: Any = "cpu") -> Any:
             return array
     else:
         raise InvalidArguments(f"{name} must be an array or a tensor, got {checks.shown(value)}")
-    if 0 not in array.shape and _may_overlap_itself(array):
+    if 0 not in array.shape and may_overlap_itself(array):
         raise InvalidArguments(f"{name} has strides {array.strides}, so its elements share memory")
     return array
 
 
-def _may_overlap_itself(array: Array) -> bool:
+def may_overlap_itself(array: Array) -> bool:
     reach = array.dtype.itemsize
     for stride, size in sorted(zip(map(abs, array.strides), array.shape, strict=True)):
         if size > 1 and stride < reach:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Hashable, Mapping, Sequence
 from typing import Any
 
@@ -12,6 +13,7 @@ from primdispatch.api.traced_calls import traced_call
 from primdispatch.api.tracing import Traced
 from primdispatch.backends.gpu.arrays import DeviceArray, on_host
 from primdispatch.core.epilogue import binaries, quantisation_of
+from primdispatch.core.program import Run
 from primdispatch.core.types import F32_EXACT
 from primdispatch.core.view import Form
 from primdispatch.desc import checks
@@ -32,7 +34,7 @@ NO_OPERANDS = ()
 PER_RUN = ("operands", "out")
 
 _OPTIONAL_ROLES = ("bias", "scale", "shift", "mask")
-_BOUND_BYTES = 256 << 10  # with the kernel that it may be the last to keep alive
+BOUND_BYTES = 256 << 10  # with the kernel that it may be the last to keep alive
 _IMMUTABLE = frozenset((type(None), bool, int, float, str, Eltwise, Sum, Binary))
 
 
@@ -41,6 +43,7 @@ class Bound:
 
     def __init__(self, function: Function, given: Arguments) -> None:
         self.description = description = function.describe(given)
+        self._forms = given.forms
         self.problem, self.engine = description.problem, description.attr.engine
         choice = choose(self.problem, description.attr)
         self.report, self.binding = choice.report, Binding(choice.primitive, description.arrange)
@@ -62,6 +65,13 @@ class Bound:
         self._run(inputs, results, True)
         first, *others = (foreign.returned(result, src) for result in results.values())
         return (first, *others) if others else first
+
+    @functools.cached_property
+    def program(self) -> Run:
+        """For host arrays of just the given forms, then the results. None may overlap a result."""
+        return verbose.timed(
+            self.binding.load({**self._forms, **self.description.results}), self.report
+        )
 
 
 # Checking and describing the arguments takes longer than a small convolution.
@@ -123,7 +133,7 @@ def run_once(function: Function, arguments: dict[str, Any]) -> Any:
         bound = Bound(function, Arguments(forms, keywords, attr, True, sizes))
         check_operands(inputs, bound)
         bound.binding.keep(bound.problem.constants(quantisation_of(attr), None))
-        recent_calls.put(key, bound, _BOUND_BYTES)
+        recent_calls.put(key, bound, BOUND_BYTES)
     if "bias" in inputs and inputs["bias"].dtype.kind != "f":
         check_bias(inputs["bias"], bound)
     if values:

@@ -34,12 +34,15 @@ BYTES = ("s8", "u8")
 
 
 class _NumpyDtypes(dict[str, np.dtype[Any]]):
-    """Looks each type up on first use, since importing ml_dtypes can take most of a second."""
+    """Looks each type up on first use, since importing ml_dtypes can take most of a second.
+
+    A type that only filters take, such as uint32, goes by NumPy's name.
+    """
 
     def __missing__(self, name: str) -> np.dtype[Any]:
         if name == "bf16":
             import ml_dtypes  # noqa: F401  (it teaches NumPy the name)
-        return self.setdefault(name, np.dtype(_NUMPY_NAMES[name]))
+        return self.setdefault(name, np.dtype(_NUMPY_NAMES.get(name, name)))
 
 
 NUMPY_DTYPES = _NumpyDtypes()

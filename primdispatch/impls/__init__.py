@@ -7,6 +7,7 @@ from primdispatch.impls import (
     depthwise,
     elementwise,
     fft,
+    filters,
     gemv,
     grouped,
     im2col_gemm,
@@ -59,6 +60,13 @@ WEIGHTS_GRADIENT = (
     weights_gradient.GEMM,
     weights_gradient.REFERENCE,
 )
+FILTER = (
+    filters.SEPARABLE,
+    filters.BOX,
+    filters.DENSE,
+    fft.FILTER,
+    filters.REFERENCE,
+)
 POOLING = (pooling.ALGORITHM, pooling.REFERENCE)
 
 # By operation and kind of engine.
@@ -67,6 +75,8 @@ LISTS: dict[tuple[str, str], tuple[Algorithm, ...]] = {
     ("deconvolution", "cpu"): DECONVOLUTION,
     ("matmul", "cpu"): MATMUL,
     ("weights_gradient", "cpu"): WEIGHTS_GRADIENT,
+    ("filter", "cpu"): FILTER,
+    ("resampling", "cpu"): (filters.POLYPHASE, filters.RESAMPLING_REFERENCE),
     ("pooling", "cpu"): POOLING,
     ("resize", "cpu"): resize.ALGORITHMS,
     ("softmax", "cpu"): softmax.ALGORITHMS,

@@ -22,6 +22,15 @@ def test_quickstart_convolves_and_explains(capsys):
     assert str(variables["plan"].explain()) in capsys.readouterr().out
 
 
+def test_deblurring_sharpens_as_scipy_does_and_saves_the_pictures(tmp_path):
+    need("matplotlib", "skimage")
+    example, picture = runpy.run_path(str(EXAMPLES / "deblur.py")), tmp_path / "sharp.png"
+    original, blurred, theirs, ours = example["main"]([str(picture), "--rounds", "10"])
+    np.testing.assert_allclose(ours, theirs, atol=1e-4)
+    assert example["decibels"](ours, original) > example["decibels"](blurred, original) + 1.5
+    assert picture.read_bytes().startswith(b"\x89PNG")
+
+
 @pytest.fixture(scope="module")
 def resnet18():
     need("huggingface_hub", "llvmlite", "safetensors", "skimage")

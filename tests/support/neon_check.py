@@ -8,8 +8,11 @@ import time
 from typing import NamedTuple
 
 import numpy as np
+import scipy.ndimage
+import scipy.signal
 
 import primdispatch as pdx
+from primdispatch import ndimage, signal
 from primdispatch.host.isa import host_isas
 from support import operations, oracle, other_layers
 
@@ -91,6 +94,22 @@ def error_of(entry: str, case: Case) -> float | None:
     return float(np.linalg.norm(out - expected) / np.linalg.norm(expected))
 
 
+def check_filters() -> None:
+    rng = np.random.default_rng(0)
+    x, w = rng.random((7, 20, 45)), rng.random((4, 5))
+    calls = {
+        "separable": lambda n, s: n.gaussian_filter(x.astype("float32"), 1),
+        "box": lambda n, s: n.uniform_filter((255 * x[0]).astype("uint8"), 17),
+        "dense": lambda n, s: n.correlate(x[0], w, mode="wrap"),
+        "polyphase": lambda n, s: s.upfirdn(w.ravel(), x[0], 2, 3),
+    }
+    for algorithm, call in calls.items():
+        print(f"{algorithm}:neon", flush=True)
+        with pdx.filtering(impl=f"{algorithm}:neon"):
+            got = call(ndimage, signal)
+        np.testing.assert_allclose(got, call(scipy.ndimage, scipy.signal), rtol=TOLERANCE)
+
+
 def failures() -> list[str]:
     verdicts = pdx.explain(pdx.ConvDesc.parse("ic8ih8oc8kh3")).verdicts
     entries = [verdict.impl for verdict in verdicts if verdict.impl.endswith(":neon")]
@@ -118,4 +137,5 @@ if __name__ == "__main__":
         print(f"{algorithm}:neon {other.dtype} {type(other).__name__}", flush=True)
         other.check(impl=f"{algorithm}:neon")
     other_layers.check(7, "float32")
+    check_filters()
     sys.exit("\n".join(failures()) or 0)

@@ -28,6 +28,8 @@ def address(array: Array) -> int:
 
 def aligned_empty(shape: Shape, dtype: np.dtype[Any], strides: Shape | None = None) -> Array:
     """A dense array that starts on a cache line, so that vectors do not straddle two."""
+    if dtype.hasobject:  # it must own its references
+        return np.empty(shape, dtype)
     nbytes = math.prod(shape) * dtype.itemsize
     try:
         raw = np.empty(nbytes + CACHE_LINE, np.uint8)

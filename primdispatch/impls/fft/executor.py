@@ -65,7 +65,11 @@ class Executor(NumpyExecutor):
         weights = self.packing.unpacked(packed)
         if math.isinf(weights.norm):  # their spectra are NaN
             direct_sums(p, src, weights.plain, sums)
-            return
+        else:
+            _copy_channels(sums, self.planes(p, weights, source, *flat))
+
+    def planes(self, p: Convolution, weights: Weights, source: Array, *flat: Array) -> Array:
+        """The sums as (channel, image, d, h, w). The arrays are those of `buffers`."""
         rounds = weights.are_whole and is_whole(source)
         doubtful, is_empty = self._doubts(p, weights, rounds, source, flat[0])
         planes = shaped(flat[0], (p.out_channels, p.batch, *self._covered(p)))
@@ -80,7 +84,7 @@ class Executor(NumpyExecutor):
             np.copyto(by_group, 0, where=is_empty[:, None])
         if doubtful is not None:
             self._convolve_carefully(p, weights, source, by_group, doubtful)
-        _copy_channels(sums, planes[:, :, : p.out_size[0], : p.out_size[1], : p.out_size[2]])
+        return planes[:, :, : p.out_size[0], : p.out_size[1], : p.out_size[2]]
 
     def _doubts(
         self, p: Convolution, weights: Weights, rounds: bool, source: Array, spare: Array

@@ -32,6 +32,12 @@ def float_bits(value: float) -> int:
         return int(np.float32(value).view(np.uint32))
 
 
+def float_values(**numbers: float) -> dict[str, int]:
+    """Those arguments, for kernels with lanes of either type."""
+    exact = {f"{name}_f64": int(np.float64(n).view(np.int64)) for name, n in numbers.items()}
+    return exact | {name: float_bits(number) for name, number in numbers.items()}
+
+
 def problem_values(p: Any, views: Views) -> Mapping[str, int]:
     """The named arguments of a problem with an epilogue."""
     pitches = {f"{name}_pitch": views[name].pitch or 0 for name in p.roles}

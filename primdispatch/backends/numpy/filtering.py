@@ -1,0 +1,131 @@
+"""What the filters' NumPy executors share: cells with their borders, and integer results."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from primdispatch.core import padding
+from primdispatch.core.cost import Work, seconds
+from primdispatch.core.counting import ceil_div, useful_threads
+from primdispatch.core.implementation import Conf, Executor, Target
+from primdispatch.core.strides import Shape
+from primdispatch.desc.dtypes import NUMPY_DTYPES, Array
+from primdispatch.ops.filters.base import CONSTANT, Bordered
+from primdispatch.ops.filters.problem import Filter, Stage
+
+_BAND_BYTES = 6 << 20
+_SUBTOTAL_TERMS = 1024
+_HANDOVER_CALLS = 40  # waking threads and passing the GIL around costs as much as this
+
+Index = tuple[slice, ...]
+
+
+class Borders:
+    """Copies the cells of a box that may pass the source's edges. Axis 0 is the batch."""
+
+    def __init__(self, cells: Sequence[range], sizes: Sequence[int], modes: Sequence[str]) -> None:
+        axes = list(zip(cells, sizes, modes, strict=True))
+        runs = (padding.runs(r, n, "zeros" if mode == CONSTANT else mode) for r, n, mode in axes)
+        self._copies = [
+            tuple((slice(None), *side) for side in zip(*piece, strict=True))
+            for piece in itertools.product(*runs)
+        ]
+        self._constants = [list(_outside(axis, *each)) for axis, each in enumerate(axes, 1)]
+
+    def copy(self, target: Array, src: Array, cval: Any) -> None:
+        for place, part in self._copies:
+            target[place] = src[part]
+        self.restore(target, 0, cval)
+
+    def restore(self, target: Array, first_axis: int, cval: Any) -> None:
+        """Set the constant borders, from this of the box's axes on."""
+        for place in itertools.chain(*self._constants[first_axis:]):
+            target[place] = cval
+
+
+def _outside(axis: int, cells: range, size: int, mode: str) -> Iterator[Index]:
+    if mode == CONSTANT and cells.start < 0:
+        yield (*[slice(None)] * axis, slice(-cells.start))
+    if mode == CONSTANT and cells.stop > size:
+        yield (*[slice(None)] * axis, slice(max(0, size - cells.start), None))
+
+
+def borders_of(p: Filter) -> Borders:
+    return Borders([w.cells for w in p.windows], p.in_size, [w.mode for w in p.windows])
+
+
+def total(terms: Callable[[int], Array], count: int) -> Array:
+    """The sum of so many terms, in subtotals so that no sum is long."""
+    groups = (
+        range(at, min(at + _SUBTOTAL_TERMS, count)) for at in range(0, count, _SUBTOTAL_TERMS)
+    )
+    return np.asarray(sum(sum(map(terms, group)) for group in groups))
+
+
+def direct_sums(p: Filter, stage: Stage, values: Array, weights: Array) -> Array:
+    """The definition, for cells that have their borders. Weights are indexed (kernel, tap)."""
+    places, numbers = p.used_taps(stage)
+    counts = [n - taps + 1 for n, taps in zip(values.shape[1:], stage.shape, strict=False)]
+    factors = weights if stage.scale == 1 else weights * stage.scale
+
+    def term(tap: int) -> Array:
+        box = (slice(at, at + n) for at, n in zip(places[tap], counts, strict=True))
+        return np.asarray(values[:, *box] * factors[:, numbers[tap], None, None, None, None])
+
+    return total(term, len(places))
+
+
+def finish(p: Filter, stage: Stage, sums: Array) -> None:
+    """Turn a stage's sums into what the next one reads, or what is stored."""
+    if stage.divisor != 1:
+        sums /= stage.divisor
+    if stage.nudge:
+        sums += np.copysign(stage.nudge, sums)
+    if p.rounding in ("mean", "any"):
+        np.trunc(sums, out=sums)
+    if p.rounding == "any":
+        dtype = NUMPY_DTYPES[p.dst.dtype]
+        period = 2.0 ** (8 * dtype.itemsize)
+        sums -= period * np.floor(sums / period + (0.5 if dtype.kind == "i" else 0))
+
+
+def store(p: Filter, dst: Array, values: Array) -> None:
+    """Integers wrap, which a cast from a float outside their range does not promise."""
+    is_in_range = p.rounding != "exact" or values.dtype.kind != "f"
+    dst[...] = values if is_in_range else values.astype(np.int64)
+
+
+def banded_conf(
+    p: Bordered, target: Target, executor: Executor, summary: str, work: Work, least: Shape
+) -> Conf:
+    """`work` is that of the whole, with the calls of one band. `least` is a band that pays."""
+    least = tuple(map(min, least, p.extent))
+    band_bytes = max(_BAND_BYTES, 2 * executor.scratch_bytes(p, least, 1))
+    bands = ceil_div(executor.scratch_bytes(p, p.extent, 1), band_bytes)
+    alone = Work(flops=work.flops, numpy_bytes=work.numpy_bytes, calls=work.calls * bands)
+    team = useful_threads(math.prod(map(ceil_div, p.extent, least)), target.threads)
+    shared = Work(
+        flops=work.flops,
+        threads=team,
+        numpy_bytes=work.numpy_bytes / team,
+        calls=work.calls * max(bands, team) + _HANDOVER_CALLS,
+    )
+    is_shared = seconds(shared, None) < 0.8 * seconds(alone, None)
+    return Conf(
+        summary=summary,
+        executor=executor,
+        work=shared if is_shared else alone,
+        src_layout=None,
+        dst_layout=None,
+        takes_views=True,
+        pads=True,
+        band_bytes=band_bytes,
+        band_multiple=least,
+        parallel_bands=is_shared,
+        blas_threads=True,  # it calls none, and a lower limit takes as long as a small filter
+    )

@@ -1,0 +1,1 @@
+"""What `ndimage` and `signal` share: they describe primitives, and combine their results."""

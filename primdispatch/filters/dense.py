@@ -1,0 +1,126 @@
+"""A dense kernel over any number of axes, as a primitive over three at most."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+
+from primdispatch.core import padding
+from primdispatch.desc.dtypes import Array
+from primdispatch.filters.passes import RealFilter, Result, array_for, constant_of, dtype_of, run
+from primdispatch.filters.weights import Weights
+from primdispatch.ops.filters.arguments import MOST_AXES, Recipe
+from primdispatch.ops.filters.base import CONSTANT
+from primdispatch.ops.filters.problem import Window
+from primdispatch.ops.filters.types import holds
+
+
+def dense_filter(
+    windows: Sequence[Window | None], kernel: Array, gaps: Array | None = None
+) -> RealFilter:
+    """The kernel has an axis for each window, and `gaps` marks the taps to leave out.
+
+    Axes with no window come first, and have a kernel for each of their indices. A source may
+    have more axes at its end.
+    """
+    if windows[0] is None:
+        return _with_many_kernels([window for window in windows if window], kernel)
+    return _filter(_used(windows, kernel, 0), kernel, gaps, False)
+
+
+def _used(windows: Sequence[Window | None], kernel: Array, first: int) -> dict[int, Window]:
+    """By axis, those that do more than scale. Objects keep all, so that none is ever copied."""
+    keeps_all = kernel.dtype.kind == "O"
+    used = {
+        axis: window
+        for axis, window in enumerate(windows, first)
+        if window and (keeps_all or window[:2] != (1, 0) or window.outputs >= 0)
+    }
+    return used or {first: Window(1, 0)}
+
+
+def _filter(used: dict[int, Window], kernel: Array, gaps: Array | None, many: bool) -> RealFilter:
+    if len(used) > MOST_AXES:
+        return _folded(used, kernel, gaps, many)
+    values, facts = Weights.of(kernel)
+    bits = b"" if gaps is None or gaps.all() or not gaps.any() else np.packbits(gaps).tobytes()
+    windows = tuple(used.values())
+
+    def apply(src: Array, result: Result, cval: float) -> Array:
+        cval = constant_of(windows, cval)
+        return run(
+            Recipe("dense", tuple(used), windows, (facts,), cval, bits, many), values, src, result
+        )
+
+    return apply
+
+
+def _with_many_kernels(windows: Sequence[Window], kernels: Array) -> RealFilter:
+    batch = kernels.shape[: -len(windows)]
+    flat = kernels.reshape(math.prod(batch), *kernels.shape[len(batch) :])
+    # An axis that is left out before the last would be taken for part of the batch.
+    used = dict(enumerate(windows[: max(_used(windows, flat, 1))], 1))
+    inner = _filter(used, flat, None, True)
+
+    def apply(src: Array, result: Result, cval: float) -> Array:
+        images = src.reshape(len(flat), *src.shape[len(batch) :])
+        sums = inner(images, dtype_of(result), cval)
+        return _delivered(sums.reshape(*batch, *sums.shape[1:]), result)
+
+    return apply
+
+
+def _folded(used: dict[int, Window], kernel: Array, gaps: Array | None, many: bool) -> RealFilter:
+    """The last two axes get their borders and become one, along which the kernel has gaps."""
+    *others, (outer, rows), (inner, columns) = used.items()
+
+    def apply(src: Array, result: Result, cval: float) -> Array:
+        wide = src if holds(src.dtype, cval) else src.astype(np.float64)
+        counts = [
+            w.outputs if w.outputs >= 0 else src.shape[a]
+            for a, w in ((outer, rows), (inner, columns))
+        ]
+        for axis, window, count in zip((outer, inner), (rows, columns), counts, strict=True):
+            wide = _bordered(wide, axis, window._replace(outputs=count), cval)
+        width = wide.shape[inner]
+        taps = (rows.taps - 1) * width + columns.taps
+
+        def joined(array: Array) -> Array:
+            moved = np.moveaxis(array, inner, outer + 1)
+            return moved.reshape(*moved.shape[:outer], -1, *moved.shape[outer + 2 :])
+
+        def spread(array: Array, filler: int) -> Array:
+            shape = (*array.shape[:inner], width, *array.shape[inner + 1 :])
+            whole = np.full(shape, filler, array.dtype)
+            whole.swapaxes(0, inner)[: columns.taps] = array.swapaxes(0, inner)
+            return joined(whole).take(range(taps), outer)
+
+        holes = spread(np.zeros(kernel.shape, bool) if gaps is None else gaps, True)
+        windows = {**dict(others), outer: Window(taps, 0, CONSTANT, counts[0] * width)}
+        line = _filter(windows, spread(kernel, 0), holes[0] if many else holes, many)
+        sums = line(joined(wide), dtype_of(result), cval)
+        sums = sums.reshape(*sums.shape[:outer], counts[0], width, *sums.shape[outer + 1 :])
+        return _delivered(
+            np.moveaxis(sums.take(range(counts[1]), outer + 1), outer + 1, inner), result
+        )
+
+    return apply
+
+
+def _bordered(src: Array, axis: int, window: Window, cval: float) -> Array:
+    cells, size = np.array(window.cells), src.shape[axis]
+    if window.mode != CONSTANT:
+        return src.take(padding.sources(cells, size, window.mode), axis)
+    taken = src.take(cells, axis, mode="clip")
+    taken.swapaxes(0, axis)[(cells < 0) | (cells >= size)] = cval or 0
+    return taken
+
+
+def _delivered(values: Array, result: Result) -> Array:
+    if not isinstance(result, np.ndarray) and values.flags.c_contiguous:
+        return values
+    out = array_for(result, values.shape)
+    out[...] = values
+    return out

@@ -1,0 +1,166 @@
+"""Filters of real or complex arrays, as calls of the one primitive, which takes real ones."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from primdispatch.api.filters import run_filter
+from primdispatch.backends.numpy.buffers import aligned_empty
+from primdispatch.core.types import integer_range
+from primdispatch.desc.dtypes import Array
+from primdispatch.filters.weights import Weights
+from primdispatch.ops.filters.arguments import FILTER, MOST_AXES, Recipe
+from primdispatch.ops.filters.base import CONSTANT, label
+from primdispatch.ops.filters.problem import Kind, Window
+from primdispatch.ops.filters.types import LARGEST_EXACT
+from primdispatch.ops.types import largest
+
+Dtype = np.dtype[Any]
+Result = Array | Dtype  # an array to fill, or the type of a new one
+Shape = tuple[int, ...]
+# A filter with real weights, as a function of a real source, the result and the constant.
+RealFilter = Callable[[Array, Result, float], Array]
+
+_LONG_PASS = 512  # taps from which a pass runs alone, so that the FFT may take it
+_NAN = float("nan")  # as a key, a NaN equals only itself
+
+
+class Pass(NamedTuple):
+    axis: int
+    window: Window
+    weights: Weights
+
+
+def dtype_of(result: Result) -> Dtype:
+    return result.dtype if isinstance(result, np.ndarray) else result
+
+
+def array_for(result: Result, shape: Shape) -> Array:
+    return result if isinstance(result, np.ndarray) else aligned_empty(shape, result)
+
+
+def run(recipe: Recipe, weights: Array, src: Array, result: Result) -> Array:
+    """One primitive, on a real source."""
+    dtype = dtype_of(result)
+    if not src.size:
+        return array_for(result, recipe.result_shape(src.shape))
+    if dtype.kind == "b":
+        sums = array_for(result, recipe.result_shape(src.shape)).view(np.uint8)
+        run(recipe, weights, src, sums)
+        return np.not_equal(
+            sums, 0, out=result if isinstance(result, np.ndarray) else sums.view(bool)
+        )
+    if src.dtype.kind == "f":
+        return run_filter(FILTER, recipe, src, weights, result)
+    if src.dtype.kind == "O":
+        return run_filter(FILTER, recipe, np.ascontiguousarray(src), weights, result)
+    if src.dtype.kind == "b":
+        return run_filter(FILTER, recipe, src.view(np.uint8), weights, result, 1)
+    low, high = integer_range(label(src.dtype))
+    sums_by_type = recipe.sums(max(-low, high))
+    # The values are read only where their type alone would rule out f64.
+    by_values = sums_by_type.is_whole and sums_by_type.bound > LARGEST_EXACT
+    bound = largest(src) if by_values else sums_by_type.largest
+    return run_filter(FILTER, recipe, src, weights, result, bound)
+
+
+def constant_of(windows: Sequence[Window], cval: float) -> float:
+    """The constant as a recipe has it."""
+    if cval == 0 or all(window.mode != CONSTANT for window in windows):
+        return 0.0
+    return cval if cval == cval else _NAN
+
+
+class Passes:
+    """A real filter: its passes run one after another, with a result of one type after each."""
+
+    def __init__(self, kind: Kind, passes: Sequence[Pass]) -> None:
+        self._kind, self._passes = kind, passes
+        self._primitives: dict[Any, list[tuple[Recipe, Array]]] = {}
+
+    def __call__(self, src: Array, result: Result, cval: float) -> Array:
+        key = (src.dtype.kind, dtype_of(result).kind, cval)
+        if (primitives := self._primitives.get(key)) is None:
+            self._primitives = {key: (primitives := self._described(*key))}
+        for recipe, weights in primitives:
+            src = result = run(recipe, weights, src, result)
+        return src
+
+    def _described(self, src_kind: str, dst_kind: str, cval: float) -> list[tuple[Recipe, Array]]:
+        passes, primitives = self._passes, []
+        if _commute(passes, src_kind, dst_kind, cval):
+            passes = sorted(passes, key=operator.itemgetter(0))
+        for group in _fused(self._kind, passes):
+            axes, windows, weights = zip(*group, strict=True)
+            values, facts = zip(*weights, strict=True)
+            recipe = Recipe(self._kind, axes, windows, facts, constant_of(windows, cval))
+            is_one = self._kind == "box" or len(values) == 1
+            primitives.append((recipe, values[0] if is_one else np.concatenate(values)))
+        return primitives
+
+
+def _commute(passes: Sequence[Pass], src_kind: str, dst_kind: str, cval: float) -> bool:
+    """Whether the order of the passes changes no more than the rounding of floats."""
+    if cval and any(each.window.mode == CONSTANT for each in passes):
+        return False
+    return dst_kind == "f" or (src_kind != "f" and all(p.weights.facts.is_whole for p in passes))
+
+
+def _fused(kind: Kind, passes: Sequence[Pass]) -> list[list[Pass]]:
+    """Runs of passes whose axes ascend."""
+    groups: list[list[Pass]] = []
+    for each in passes:
+        last = groups[-1][-1] if groups else each
+        is_long = kind != "box" and max(last.window.taps, each.window.taps) >= _LONG_PASS
+        if last.axis < each.axis and len(groups[-1]) < MOST_AXES and not is_long:
+            groups[-1].append(each)
+        else:
+            groups.append([each])
+    return groups
+
+
+def in_parts(real: RealFilter, src: Array, result: Result, cval: complex, shape: Shape) -> Array:
+    """A real filter on any source. Where it can, a complex one is two channels of a real one."""
+    if dtype_of(result).kind != "c":
+        return real(src, result, cval.real)
+    out = array_for(result, shape)
+    if src.dtype.kind != "c":
+        real(src, out.real, cval.real)
+        out.imag = 0
+    elif cval.real == cval.imag:
+        real(_as_pairs(src), _as_pairs(out), cval.real)
+    else:
+        real(src.real, out.real, cval.real)
+        real(src.imag, out.imag, cval.imag)
+    return out
+
+
+def _as_pairs(values: Array) -> Array:
+    return values[..., None].view(values.real.dtype)
+
+
+class AnyWeights:
+    """`filter_of` takes real weights. Complex ones are one filter, plus i times another."""
+
+    def __init__(self, filter_of: Callable[[Array], RealFilter], weights: Array) -> None:
+        self._real = filter_of(weights.real if weights.dtype.kind == "c" else weights)
+        self._imaginary = filter_of(weights.imag) if weights.dtype.kind == "c" else None
+
+    def __call__(self, src: Array, result: Result, cval: complex, shape: Shape) -> Array:
+        if self._imaginary is None:
+            return in_parts(self._real, src, result, cval, shape)
+        dtype, is_complex = dtype_of(result), src.dtype.kind == "c"
+        # This one comes first, since the result may be the source.
+        turned = in_parts(
+            self._imaginary, src, dtype if is_complex else np.finfo(dtype).dtype, cval, shape
+        )
+        out = in_parts(self._real, src, result, cval, shape)
+        with np.errstate(all="ignore"):
+            if is_complex:
+                out.real -= turned.imag
+            out.imag += turned.real
+        return out

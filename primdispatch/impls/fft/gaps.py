@@ -1,0 +1,78 @@
+"""Kernels with taps that are left out. No cell under one may harm an output.
+
+A transform keeps each output to the box around its kernel. That will do where the box is not much
+louder than the cells under the taps. One solid run of them mostly shows that, and else the loud
+cells under all of them are counted. The outputs that are left are summed directly.
+"""
+
+from __future__ import annotations
+
+import attrs
+import numpy as np
+
+from primdispatch.backends.numpy import filtering
+from primdispatch.backends.numpy.guards import window_max
+from primdispatch.desc.dtypes import Array
+from primdispatch.impls.fft import whole
+from primdispatch.ops.convolution.problem import Convolution
+from primdispatch.ops.filters.problem import Filter, Stage
+
+_RATIO = (
+    8  # of the box's loudest cell to the run's. Transforms err far less than their guard allows
+)
+_COUNTING = 30  # gathered cells that take as long as counting does, for each cell
+_GATHERING = 3  # times as long as summing all outputs, for each one
+
+
+def _longest_run(p: Filter, places: Array) -> tuple[list[int], int]:
+    """The first tap and the length of a run along the width."""
+    flat = places @ np.array([p.kernel[1] * (p.kernel[2] + 1), p.kernel[2] + 1, 1])
+    starts = np.flatnonzero(np.diff(flat, prepend=-2) != 1)
+    lengths = np.diff(starts, append=len(flat))
+    return places[starts[lengths.argmax()]].tolist(), int(lengths.max())
+
+
+def doubts(p: Filter, stage: Stage, band: Convolution, cells: Array) -> tuple[Array, Array]:
+    """Marks the outputs to sum directly, and those to set to 0. `cells` have their borders."""
+    places = p.used_taps(stage)[0]
+    (z, y, x), length = _longest_run(p, places)
+    sizes, run = np.abs(np.moveaxis(cells, -1, 1)), attrs.evolve(band, kernel=(1, 1, length))
+    under_run, peak = sizes[..., z:, y:, x:], sizes.max()
+    is_empty = np.zeros(p.dst_shape, bool)
+    if np.isfinite(peak) and window_max(under_run >= peak / _RATIO, run, band.out_size).all():
+        return is_empty, is_empty
+    loudest = np.moveaxis(window_max(sizes, band, band.out_size), 1, -1)
+    is_finite = np.isfinite(loudest)
+    quiet = np.moveaxis(window_max(under_run, run, band.out_size), 1, -1)
+    marks = ~(is_finite & (loudest / _RATIO <= quiet))
+    if np.count_nonzero(marks) * len(places) > _COUNTING * cells.size:
+        is_empty = marks & ~_reached(p, band, places, cells != 0)
+        loud = loudest[marks & is_finite].max(initial=0) / _RATIO
+        marks &= ~(is_empty | (is_finite & _reached(p, band, places, np.abs(cells) >= loud)))
+    return marks, is_empty
+
+
+def _reached(p: Filter, band: Convolution, places: Array, is_marked: Array) -> Array:
+    """The outputs that have a marked cell under a tap. A transform counts those cells."""
+    taps = np.zeros(p.kernel)
+    taps[tuple(places.T)] = 1
+    windows = tuple(window._replace(before=0) for window in p.windows)
+    counting = attrs.evolve(p, in_size=band.in_size, windows=windows, has_many_kernels=False)
+    return np.moveaxis(whole.sums(counting, band, 1, is_marked, taps), 1, -1) > 0
+
+
+def are_many(marks: Array) -> bool:
+    return bool(np.count_nonzero(marks) * _GATHERING > marks.size)
+
+
+def sums_at(p: Filter, stage: Stage, cells: Array, weights: Array, marks: Array) -> Array:
+    places, numbers = p.used_taps(stage)
+    outputs = np.nonzero(marks)
+    if not len(outputs[0]):
+        return np.empty(0)
+    corners, flat = np.ravel_multi_index(outputs, cells.shape), cells.reshape(-1)
+    offsets = places @ np.array(cells.strides[1:4]) // cells.itemsize
+    kernels = outputs[0] if p.has_many_kernels else 0
+    return filtering.total(
+        lambda tap: flat[corners + offsets[tap]] * weights[kernels, numbers[tap]], len(numbers)
+    )

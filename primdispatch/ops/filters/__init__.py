@@ -1,0 +1,1 @@
+"""Filters with one kernel for all channels, and borders, as SciPy has them."""

@@ -1,0 +1,127 @@
+"""A part of the full convolution of two arrays, of which the smaller becomes the kernel."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from primdispatch.desc import checks
+from primdispatch.desc.dtypes import Array
+from primdispatch.filters import containers
+from primdispatch.filters.dense import dense_filter
+from primdispatch.filters.passes import AnyWeights
+from primdispatch.ops.filters.base import CONSTANT
+from primdispatch.ops.filters.problem import Window
+
+Dtype = np.dtype[Any]
+# For each axis, the wanted outputs of the full result. None: the arrays are paired along it.
+Parts = Sequence[range | None]
+
+
+def parts_of(
+    mode: Any, first: Sequence[int], second: Sequence[int], axes: Any = None
+) -> list[range]:
+    """Those of a mode, for arrays of these shapes. "valid" trims `axes`, or else all."""
+    sizes = list(zip(first, second, strict=True))
+    if not isinstance(mode, str) or mode not in ("full", "same", "valid"):
+        raise ValueError(
+            f"acceptable mode flags are 'valid', 'same', or 'full', not {checks.shown(mode)}"
+        )
+    if mode == "same":
+        return [range((m - 1) // 2, (m - 1) // 2 + n) for n, m in sizes]
+    trimmed = () if mode == "full" else range(len(sizes)) if axes is None else axes
+    if len({first[axis] < second[axis] for axis in trimmed if first[axis] != second[axis]}) > 1:
+        raise ValueError(
+            "For 'valid' mode, one must be at least as large as the other in every dimension, "
+            f"got {tuple(first)} and {tuple(second)}"
+        )
+    return [
+        range(min(n, m) - 1, max(n, m)) if axis in trimmed else range(n + m - 1)
+        for axis, (n, m) in enumerate(sizes)
+    ]
+
+
+def convolved(a: Any, b: Any, parts: Parts, dtype: Dtype) -> Any:
+    """With zeros beyond both arrays."""
+    if (containers.is_lazy(b), b.size) > (containers.is_lazy(a), a.size):
+        a, b = b, a
+    b = np.asarray(b)
+    if b.dtype.kind not in "fc" or containers.is_lazy(a) or (is_finite := np.isfinite(b)).all():
+        return bordered(a, b, parts, dtype)
+    # A kernel's NaN would meet the zeros beyond the source too, so it must be in the source.
+    if a.dtype.kind == "O" or np.isfinite(a).all():
+        return bordered(b, a, parts, dtype)
+    tamed = np.nan_to_num(a, nan=1, posinf=1, neginf=-1)
+    with np.errstate(invalid="ignore"):
+        rest = bordered(np.where(is_finite, 0, b), tamed, parts, dtype)
+        return bordered(a, np.where(is_finite, b, 0), parts, dtype) + rest
+
+
+def bordered(
+    src: Any, kernel: Array, parts: Parts, dtype: Dtype, mode: str = CONSTANT, cval: complex = 0j
+) -> Any:
+    """With that border around the source."""
+    windows: list[Window | None] = []
+    for axis, (size, taps, part) in enumerate(zip(src.shape, kernel.shape, parts, strict=True)):
+        if part is None:
+            windows.append(None)
+        elif size == 1 < taps and mode == CONSTANT and not cval:  # each tap gives one output
+            kernel = kernel.take(part, axis)
+            windows.append(None)
+        else:
+            kernel = np.flip(kernel, axis)
+            outputs = -1 if taps == 1 and len(part) == size else len(part)
+            windows.append(Window(taps, taps - 1 - part.start, mode, outputs))
+    if not containers.is_lazy(src):
+        return _correlated(src, kernel, windows, dtype, cval)
+    shape = [n if w else taps for n, taps, w in zip(src.shape, kernel.shape, windows, strict=True)]
+    src = np.broadcast_to(src, shape).rechunk({a: -1 for a, w in enumerate(windows) if not w})  # type: ignore[attr-defined]
+    reaches = {
+        axis: (w.outputs, w.taps, 1, w.before, mode)
+        for axis, w in enumerate(windows)
+        if w and w.outputs >= 0
+    }
+    block = functools.partial(_block, kernel.copy(), windows, dtype, cval)
+    return containers.lazily(block, src, reaches, dtype)
+
+
+def _block(
+    kernel: Array, windows: Any, dtype: Dtype, cval: complex, cells: Array, places: Any
+) -> Array:
+    own = [
+        w._replace(before=w.before + origin - first, outputs=count) if w and w.outputs >= 0 else w
+        for w, (origin, first, count) in zip(windows, places, strict=True)
+    ]
+    return _correlated(cells, kernel, own, dtype, cval)
+
+
+def _correlated(
+    src: Array, kernel: Array, windows: Sequence[Window | None], dtype: Dtype, cval: complex
+) -> Array:
+    """An axis with no window has a kernel for each of its indices."""
+    if dtype.kind == "b":
+        return np.asarray(_correlated(src, kernel, windows, np.dtype(np.float32), cval) != 0)
+    if dtype.kind == "O":
+        src, kernel = src.astype(object), kernel.astype(object)
+    if cval.imag and src.dtype.kind != "c":
+        src = src.astype(dtype)
+    if all(windows):
+        return _in_order(src, kernel, windows, dtype, cval)
+    # The paired axes go first, and an axis of one tap is added in case that leaves none.
+    order = sorted(range(src.ndim), key=lambda axis: windows[axis] is not None)
+    shape = [n if w else taps for n, taps, w in zip(src.shape, kernel.shape, windows, strict=True)]
+    src, kernel = (a.transpose(order)[..., None] for a in (np.broadcast_to(src, shape), kernel))
+    sums = _in_order(src, kernel, [*(windows[axis] for axis in order), Window(1, 0)], dtype, cval)
+    return np.ascontiguousarray(sums[..., 0].transpose(np.argsort(order)))
+
+
+def _in_order(
+    src: Array, kernel: Array, windows: Sequence[Window | None], dtype: Dtype, cval: complex
+) -> Array:
+    axes = zip(src.shape, windows, strict=True)
+    shape = tuple(w.outputs if w and w.outputs >= 0 else size for size, w in axes)
+    filter_of = functools.partial(dense_filter, windows)
+    return AnyWeights(filter_of, kernel)(src, dtype, cval, shape)
