@@ -113,3 +113,21 @@ def test_tensors_and_every_output_padding_of_pytorch():
         theirs = torch.conv_transpose2d(*tensors, output_padding=more, **options)
         assert isinstance(ours, torch.Tensor)
         assert_close(ours, theirs.double().numpy())
+
+
+@pytest.mark.parametrize("entry", entries("subpixel", of=Transposed))
+@pytest.mark.parametrize(
+    ("oc", "groups", "stride", "taps", "changes"),
+    [
+        (4, 1, 3, 3, {"post_ops": (("mul", "channel"), "sum")}),
+        (3, 1, 4, 8, {"padding": ((2, 1), (3, 2)), "post_ops": ("silu",), "dtype": "float16"}),
+        (1, 1, 4, 4, {"padding": ((1, 1), (1, 1)), "dtype": "uint8", "scales": "channel"}),
+        (3, 2, 2, 2, {"views": ("pitched", "dense", "pitched")}),
+        (16, 1, 2, 2, {"views": ("pitched", "dense", "pitched"), "post_ops": (("add", "full"),)}),
+    ],
+)
+def test_phases_that_share_vectors_or_lie_in_a_wider_array(
+    entry, oc, groups, stride, taps, changes
+):
+    case = Transposed(7, oc, (5, 19), (taps, taps), groups, 2, (stride, stride), **changes)
+    case.check(impl=entry, threads=3)

@@ -8,6 +8,7 @@ from support import oracle
 from support.cases import (
     Case,
     assert_close,
+    entries,
     normal,
     reasons,
     typical,
@@ -136,3 +137,12 @@ def test_products_of_new_lengths_compile_nothing(monkeypatch):
         scores = pdx.matmul(queries, keys)
         assert_close(scores, oracle.matmul(queries, keys))
         assert_close(pdx.matmul(scores, keys.mT), oracle.matmul(scores, keys.mT))
+
+
+@pytest.mark.parametrize("entry", entries("indirect_gemm"))
+@pytest.mark.parametrize("dtype", ["float32", "float16", "uint8"])
+def test_windows_that_are_mostly_padding(entry, dtype):
+    """Whole tiles skip taps there, and some skip all of them."""
+    case = Case(40, 40, (13, 29), dilation=(9, 14), padding=((30, 9), (14, 14)), dtype=dtype)
+    case = case.but(zero_points="data" if dtype == "uint8" else "", batch=2)
+    case.but(views=("pitched", "dense", "pitched")).check(impl=entry)

@@ -249,7 +249,7 @@ class Layer:
             return assert_close(
                 out, np.where(overflows, expected.astype(float), unrounded), tolerance
             )
-        slack = 1 + np.floor(tolerance * np.abs(unrounded).max(initial=0))
+        slack = 1 + np.floor(tolerance * np.abs(unrounded[np.isfinite(unrounded)]).max(initial=0))
         np.testing.assert_allclose(out.astype(float), expected, rtol=0, atol=slack)
         return None
 

@@ -19,7 +19,7 @@ from primdispatch.backends.cpu.kernels.interleaving import PartsExecutor
 from primdispatch.backends.cpu.kernels.rows import Block, Consecutive, Rows
 from primdispatch.backends.cpu.kernels.source import Reader
 from primdispatch.core.cost import total
-from primdispatch.core.counting import round_up
+from primdispatch.core.counting import ceil_div, round_up
 from primdispatch.core.implementation import GENERATED, Algorithm, Conf, Target
 from primdispatch.core.problem import Problem as Problem
 from primdispatch.core.reason import Refusal, unsupported
@@ -40,6 +40,7 @@ from primdispatch.units import counted
 
 _MAX_PARTS = 512
 _MAX_UNSTACKED = 16
+_MAX_DENSE_VECTORS = 6  # of runs with no filler between them, whose panels each have their own code
 
 
 @attrs.frozen
@@ -50,6 +51,8 @@ class _NoRows:
     run: int = 1
     pixel_floats: int = 0
     task_floats: int = 0
+    takes_pitch = True
+    skips_padding = False
 
     def locate(
         self, k: Builder, reader: Reader, scratch: Ptr, block: Block
@@ -68,10 +71,15 @@ def _part_conf(p: Convolution, target: Target, isa: Isa, part: Part, is_alone: b
     elif is_alone and conv.taps == 1 and conv.out_size == conv.in_size and not any(conv.pad_l):
         rows = Consecutive(p.ic, p.groups)
     runs, length = runs_of(part, p.groups, p.oc)
+    if p.oc % isa.lanes == 0:  # no vector then holds two pixels, so they need not be adjacent
+        runs, length = runs * length // p.oc, p.oc
+    columns, dense = round_up(length, isa.lanes), ceil_div(runs * length, isa.lanes)
+    if dense * isa.lanes < runs * columns and dense <= _MAX_DENSE_VECTORS:
+        columns = length
     blocks = cast(Triple, tuple(max(1, n) for n in conv.out_size))
-    conv = attrs.evolve(conv, oc=runs * round_up(length, isa.lanes), out_size=blocks)
+    conv = attrs.evolve(conv, oc=runs * columns, out_size=blocks)
     counts = cast(Triple, tuple(run.count for run in part))
-    results = Interleaved(p.groups, p.oc, counts, p.strides, length)
+    results = Interleaved(p.groups, p.oc, counts, p.strides, length, columns % isa.lanes > 0)
     return gemm_conf(conv, target, isa, rows, "", results)
 
 
@@ -92,6 +100,7 @@ def _conf(p: Convolution, target: Target, isa: Isa, parts: list[Part]) -> Conf:
         packing_work=packing_work(p, confs),
         work=total([conf.work for conf in confs]),
         band_multiple=p.strides,
+        pitched=tuple(side for side in confs[0].pitched if all(side in c.pitched for c in confs)),
     )
 
 

@@ -1,7 +1,7 @@
 """The store that turns a GEMM's columns into the neighbouring pixels of a block."""
 
-from collections.abc import Callable
-from typing import NamedTuple
+from collections.abc import Callable, Iterator
+from typing import NamedTuple, cast
 
 import attrs
 
@@ -14,7 +14,7 @@ from primdispatch.backends.cpu.kernels.microkernel import Sums
 from primdispatch.backends.cpu.kernels.results import each_row
 from primdispatch.backends.cpu.kernels.rows import Block
 from primdispatch.backends.cpu.kernels.tasks import positions_from
-from primdispatch.core.counting import CACHE_LINE, ceil_div
+from primdispatch.core.counting import CACHE_LINE, ceil_div, round_up
 from primdispatch.ops.window import Triple
 
 _TILES_AHEAD = 2
@@ -22,9 +22,10 @@ _TILES_AHEAD = 2
 
 @attrs.frozen
 class Interleaved:
-    """Row i is a block of the destination. Its columns are runs, each filled up to whole vectors.
+    """Row i is a block of the destination. Its columns are runs.
 
-    A run is one phase's channels or, without groups, all the phases along the width.
+    A run is one phase's channels or, without groups, all the phases along the width. Each is
+    filled up to whole vectors, unless it `knows_columns`: then a vector may hold parts of several.
     """
 
     groups: int
@@ -32,6 +33,11 @@ class Interleaved:
     counts: Triple  # of phases
     strides: Triple
     run: int
+    knows_columns: bool
+
+    @property
+    def takes_pitch(self) -> bool:
+        return self.run == self.oc
 
     def next_block(self, dst: Ptr, block: Block) -> None:
         return None
@@ -43,13 +49,14 @@ class Interleaved:
 
 
 class _Place(NamedTuple):
-    """Of one vector of columns, in any block."""
+    """Of the columns that one vector has of one run, in any block."""
 
+    vector: int
+    first_lane: int
     phase: tuple[Index, Index, Index]  # of its run's first pixel
     start: Index  # in its run
-    offset: Index  # from the block's first output
+    pixel: Index  # of its run's start, from the block's first
     lanes: Lanes
-    per_channel: Callable[[str], Vec]
 
 
 class _Writer:
@@ -67,45 +74,57 @@ class _Writer:
         self.size = [k.arg(f"dst_{axis}") for axis in "dhw"]
         self.blocks = [k.arg(f"out_{axis}") for axis in "whd"]
         self.position, self.advance = positions_from(k, block.first, self.blocks)
-        self.places = [self._place(column, columns, n) for n in range(0, columns, k.lanes)]
+        self.places = [
+            place for n in range(0, columns, k.lanes) for place in self._places(column, columns, n)
+        ]
+        self.repeated = [] if spec.takes_pitch else list(map(self._repeated, self.places))
 
-    def _place(self, column: Index, columns: int, n: int) -> _Place:
-        k, spec = self.k, self.spec
-        padded = ceil_div(spec.run, k.lanes) * k.lanes
-        index, start = (column + n) // padded, (column + n) % padded
+    def _places(self, column: Index, columns: int, n: int) -> Iterator[_Place]:
+        k, run = self.k, self.spec.run
+        if self.spec.knows_columns:
+            assert isinstance(column, int)
+            first, stop = column + n, column + min(columns, n + k.lanes)
+            for index in range(first // run, ceil_div(stop, run)):
+                start = max(first, index * run)
+                count = min(stop, (index + 1) * run) - start
+                yield self._place(n, start - first, index, start % run, count)
+            return
+        padded, lanes = round_up(run, k.lanes), cast(Lanes, None)
+        number, at = (column + n) // padded, (column + n) % padded
         if not isinstance(column, int) and columns % padded == 0:  # every panel starts on a run
-            start = n % padded
+            at = n % padded
+        if run % k.lanes:
+            lanes = run - at if isinstance(at, int) else k.first_lanes(run - at)
+        yield self._place(n, 0, number, at, lanes)
+
+    def _place(self, n: int, first_lane: int, index: Index, start: Index, lanes: Lanes) -> _Place:
+        """For a part of the run with that index."""
+        spec = self.spec
         across = spec.counts[2] * spec.oc // spec.run
         line, x = index // across, index % across
         z, y = line // spec.counts[1], line % spec.counts[1]
-        lanes: Lanes = None
-        if spec.run % k.lanes:
-            lanes = spec.run - start if isinstance(start, int) else k.first_lanes(spec.run - start)
-        first = self.block.group * spec.oc
-        offset = ((self.size[1] * z + y) * self.size[2] + x) * self.channels + first + start
+        pixel = (self.size[1] * z + y) * self.size[2] + x
+        return _Place(n // self.k.lanes, first_lane, (z, y, x), start, pixel, lanes)
 
-        if spec.run == spec.oc or spec.oc % k.lanes == 0:
-            channel = first + start % spec.oc
-            return _Place(
-                (z, y, x), start, offset, lanes, lambda at: k.load(k.array(at) + channel, lanes)
-            )
-        # The channels repeat within a vector, so their values are laid out once for the panel.
+    def _repeated(self, place: _Place) -> dict[str, Ptr]:
+        """The channels repeat within a run, so their values are laid out once for the panel."""
+        k = self.k
         repeated = {at: k.stack(2) for at in self.epilogue.per_channel_arrays}
         for at, memory in repeated.items():
             with k.loop(k.lanes) as lane:
-                k.store(memory + lane, k.broadcast(k.array(at) + (lane + start) % spec.oc))
-        return _Place((z, y, x), start, offset, lanes, lambda at: k.load(repeated[at]))
+                channel = (lane + place.start) % self.spec.oc
+                k.store(memory + lane, k.broadcast(k.array(at) + channel))
+        return repeated
 
     def _corner(self) -> tuple[list[Int], Int]:
-        """The current block's first output, which may lie outside: its position and its offset."""
+        """The current block's first output, which may lie outside: its position and its pixel."""
         x, y, z, image = (at.get() for at in self.position)
-        position, pixel = first_output(self.k, self.spec.strides, image, (z, y, x))
-        return position, pixel * self.channels
+        return first_output(self.k, self.spec.strides, image, (z, y, x))
 
     def finish(self, tile: Int, sums: Sums) -> None:
         k, spec, rows = self.k, self.spec, self.block.rows
         left, column = self.block.count - tile * rows, self.position[0].get()
-        corner, offset = self._corner()
+        corner, pixel = self._corner()
         is_plain = (left >= rows) & (column + rows <= self.blocks[0])
         for axis, (first, count) in enumerate(zip(corner, spec.counts, strict=True)):
             if count > 1:
@@ -117,36 +136,53 @@ class _Writer:
                 self._store_carefully(vectors)
                 self.advance()
                 continue
-            pixel = offset + row * spec.strides[2] * self.channels
-            for place, vector in zip(self.places, vectors, strict=True):
-                self.epilogue.store(k, vector, pixel + place.offset, place.per_channel, place.lanes)
+            for index, place in enumerate(self.places):
+                self._store(vectors, index, pixel, row * spec.strides[2], place.lanes)
             if row == rows - 1:
-                self._prefetch(offset)
+                self._prefetch(pixel)
                 self.position[0].set(column + row)
                 self.advance()
 
-    def _prefetch(self, offset: Int) -> None:
+    def _store(
+        self, vectors: list[Vec | IntVec], index: int, corner: Int, further: int, lanes: Lanes
+    ) -> None:
+        """The place with that index, so many pixels further than the block at `corner`."""
+        k, place = self.k, self.places[index]
+        vector, pixel = vectors[place.vector], corner + place.pixel
+        if place.first_lane:
+            turned = [(place.first_lane + lane) % k.lanes for lane in range(k.lanes)]
+            vector = vector.named(vector.picked(turned).ref)
+        if self.spec.takes_pitch:
+            channel = self.block.group * self.spec.oc + place.start
+            self.epilogue.store_pixel(k, vector, pixel + further, channel, lanes)
+            return
+        offset = pixel * self.channels + (place.start + further * self.channels)
+        self.epilogue.store(k, vector, offset, lambda at: k.load(self.repeated[index][at]), lanes)
+
+    def _prefetch(self, corner: Int) -> None:
         """The lines that a later tile will write, where the runs leave no gaps along a row."""
-        dst, spec = self.k.array("dst", self.epilogue.dtype), self.spec
-        if spec.run == spec.strides[2] * self.channels <= 2 * self.k.lanes:
-            length = self.block.rows * spec.run
+        k, dst, spec = self.k, self.k.array("dst", self.epilogue.dtype), self.spec
+        if spec.counts[2] * spec.oc == spec.strides[2] * self.channels <= 2 * k.lanes:
+            length = self.block.rows * spec.strides[2] * self.channels
             for place in self.places:
+                if isinstance(place.start, int) and place.start:
+                    continue
+                start = dst + (corner + place.pixel) * self.channels
                 for at in range(0, length, CACHE_LINE // dst.itemsize):
-                    self.k.prefetch(dst + (offset + place.offset + (_TILES_AHEAD * length + at)))
+                    k.prefetch(start + (_TILES_AHEAD * length + at))
 
     def _store_carefully(self, vectors: list[Vec | IntVec]) -> None:
         """At the edges, only some of a block's outputs exist."""
         k, spec = self.k, self.spec
-        corner, offset = self._corner()
-        for place, vector in zip(self.places, vectors, strict=True):
+        corner, pixel = self._corner()
+        for index, place in enumerate(self.places):
             z, y, x = (first + phase for first, phase in zip(corner, place.phase, strict=True))
             exists, lanes = z.within(self.size[0]) & y.within(self.size[1]), place.lanes
-            if spec.run == spec.oc:
+            if spec.takes_pitch:
                 exists &= x.within(self.size[2])
             else:
-                stop = ((self.size[2] - x) * spec.oc).at_most(spec.run)
-                lanes = k.lanes_from(0 - x * spec.oc - place.start) & k.first_lanes(
-                    stop - place.start
-                )
+                count = ((self.size[2] - x) * spec.oc).at_most(spec.run) - place.start
+                count = count.at_most(lanes) if isinstance(lanes, int) else count
+                lanes = k.lanes_from(0 - x * spec.oc - place.start) & k.first_lanes(count)
             with k.when(exists):
-                self.epilogue.store(k, vector, offset + place.offset, place.per_channel, lanes)
+                self._store(vectors, index, pixel, 0, lanes)

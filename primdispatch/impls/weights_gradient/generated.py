@@ -31,7 +31,9 @@ def _operands(p: WeightsGradient, rows: Indirect) -> Operands:
 
 
 def _executor(kernel: Spec, cut: Callable[[Shape, int], Tasks]) -> GeneratedExecutor:
-    return GeneratedExecutor(kernel, cut, values=lambda p, views: p.sizes)
+    return GeneratedExecutor(
+        kernel, cut, values=lambda p, views: p.sizes | {"src_pitch": p.in_channels}
+    )
 
 
 def _conf(

@@ -16,6 +16,7 @@ from primdispatch.backends.cpu.jit.vectors import IntVec
 from primdispatch.backends.cpu.kernels.blocking import Blocking, task_block
 from primdispatch.backends.cpu.kernels.epilogue import VectorEpilogue
 from primdispatch.backends.cpu.kernels.executor import GeneratedExecutor, Tasks
+from primdispatch.backends.cpu.kernels.indirection import multiplied_share, reads_source
 from primdispatch.backends.cpu.kernels.microkernel import (
     MicroKernel,
     Stream,
@@ -27,7 +28,7 @@ from primdispatch.backends.cpu.kernels.microkernel import (
 from primdispatch.backends.cpu.kernels.panels import Panels
 from primdispatch.backends.cpu.kernels.products import floats_for, isa_for, product_for
 from primdispatch.backends.cpu.kernels.results import Channels, Results
-from primdispatch.backends.cpu.kernels.rows import Block, Consecutive, Rows
+from primdispatch.backends.cpu.kernels.rows import Block, Rows
 from primdispatch.backends.cpu.kernels.source import Reader, Source
 from primdispatch.core.cost import Work
 from primdispatch.core.counting import LINE_FLOATS, ceil_div, round_up, useful_threads
@@ -68,12 +69,15 @@ class Gemm:
         reader, partial = Reader(k, self.source), k.scratch
         spare = partial + most * panels.width
         table = spare + most * self.micro.row_words if self.converts_first else spare
-        rows_of = self.rows.locate(k, reader, table, block)
+        rows_of, is_needed = self.rows.locate(k, reader, table, block), None
+        # Where the zero point is taken off the sums, padding must have added it.
+        if self.rows.skips_padding and not panels.product.is_offset:
+            is_needed = functools.partial(reads_source, k, rows_of, table)
         if self.converts_first:
             rows_of = self.micro.converted(k, reader, block.tiles, rows_of, spare)
         unconverted = None if self.converts_first else reader
         streams = list(self._streams(k, reader, block))
-        for column, columns in panels.each(k, first_panel, stop):
+        for column, columns in panels.each(k, first_panel, stop, self.results.knows_columns):
             vectors = ceil_div(columns, k.lanes)
             start = k.arg("weights_start") + block.group * panels.size
             weights = k.array("weights") + (start + column * panels.depth)
@@ -81,9 +85,8 @@ class Gemm:
             if (offset := panels.product.offset(reader)) is not None:
                 column_sums = weights + (panels.depth - 1) * vectors * k.lanes
                 finish = functools.partial(less_offset, k, offset, column_sums, finish)
-            self.micro.sweep(
-                k, vectors, weights, block.tiles, partial, rows_of, finish, streams, unconverted
-            )
+            rest = streams, unconverted, is_needed
+            self.micro.sweep(k, vectors, weights, block.tiles, partial, rows_of, finish, *rest)
 
     def _streams(self, k: Builder, reader: Reader, block: Block) -> Iterator[Stream]:
         dst = k.array("dst", self.epilogue.dtype)
@@ -149,10 +152,14 @@ def work(
     tasks: Tasks,
     converts_first: bool,
     has_table: bool = False,
+    multiplied: float = 1,
 ) -> Work:
-    """The work of a GEMM in which each group of `packing` has that many rows."""
+    """The work of a GEMM in which each group of `packing` has that many rows.
+
+    `multiplied` is the share of the sum that is not skipped.
+    """
     panels, lanes = packing.of_one_group, packing.isa.lanes
-    per_result = panels.depth * micro.time_per_product(panels.vectors)
+    per_result = multiplied * panels.depth * micro.time_per_product(panels.vectors)
     per_result += 2 * VectorEpilogue.of(p).operations + _OPERATIONS_PER_RESULT
     per_run = _OPERATIONS_PER_RUN * panels.count + (_OPERATIONS_PER_ENTRY if has_table else 0)
     per_row = panels.padded_oc * per_result + micro.taps * lanes * per_run
@@ -200,7 +207,8 @@ def gemm_conf(
         isa, product, rows, panels.vectors, source.taps, source.run, tiles, target.l2_bytes
     )
     paces, epilogue = stream_paces(p, target, panels, micro, p.oc, source.run), VectorEpilogue.of(p)
-    pitched = () if results else ("src", "dst") if isinstance(source, Consecutive) else ("dst",)
+    skips = source.skips_padding and not product.is_offset
+    finding = source.pixel_floats > 0, multiplied_share(p, rows) if skips else 1
     results = results or Channels(p.oc, p.groups)
     kernel = Gemm(Source.of(p), source, results, panels, micro, epilogue, converted > 0, paces)
     return Conf(
@@ -208,8 +216,6 @@ def gemm_conf(
         executor=GeneratedExecutor(kernel, cut),
         packing=packing,
         packing_work=packing.packing_work(target.threads),
-        work=work(
-            p, target, packing, micro, p.pixels, tasks, converted > 0, source.pixel_floats > 0
-        ),
-        pitched=pitched,
+        work=work(p, target, packing, micro, p.pixels, tasks, converted > 0, *finding),
+        pitched=tuple(side for side, own in (("src", source), ("dst", results)) if own.takes_pitch),
     )

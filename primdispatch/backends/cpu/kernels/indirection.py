@@ -1,21 +1,24 @@
 """Rows found through a table of pointers, which each task builds for its own pixels."""
 
 import contextlib
+import functools
 import math
 from collections.abc import Callable, Iterator
 
 import attrs
 
 from primdispatch.backends.cpu.jit.builder import Builder, Var
-from primdispatch.backends.cpu.jit.values import Flag, Int, Ptr, Words
+from primdispatch.backends.cpu.jit.values import Flag, Index, Int, Ptr, Words
 from primdispatch.backends.cpu.kernels.rows import Block
 from primdispatch.backends.cpu.kernels.source import Reader
 from primdispatch.backends.cpu.kernels.tasks import positions_from
-from primdispatch.core.counting import LINE_FLOATS, round_up
+from primdispatch.core.counting import LINE_FLOATS, ceil_div, round_up
 from primdispatch.ops.convolution.problem import Grouped
 from primdispatch.ops.window import Triple
 
 _SHORT_RUN = 16  # below this many channels, changing pointers costs as much as the products
+_TESTED_RUN = 32  # beside so many products, looking for padding costs under 1%
+_SAMPLED_TAPS = 16
 
 
 @attrs.frozen
@@ -32,11 +35,18 @@ class Indirect:
     strides: Triple
     dilation: Triple
     merged: int = 1  # taps in a run
+    skips_padding: bool = False  # a tile leaves out the taps that are padding for all its pixels
 
     @classmethod
     def of(cls, p: Grouped) -> "Indirect":
         merges = p.groups == 1 and p.dilation[2] == 1 and p.ic < _SHORT_RUN
-        return cls(p.ic, p.groups, p.kernel, p.strides, p.dilation, p.kernel[2] if merges else 1)
+        merged, is_padded = p.kernel[2] if merges else 1, max(*p.pad_l, *p.pad_r) > 0
+        skips = is_padded and (p.ic * merged >= _TESTED_RUN or max(p.dilation) > 1)
+        return cls(p.ic, p.groups, p.kernel, p.strides, p.dilation, merged, skips)
+
+    @property
+    def takes_pitch(self) -> bool:
+        return self.merged == 1
 
     @property
     def taps(self) -> int:
@@ -94,6 +104,9 @@ class Indirect:
 
         return rows_of
 
+    def _pitch(self, k: Builder) -> Index:
+        return k.arg("src_pitch") if self.takes_pitch else self.groups * self.ic
+
     def next_block(self, reader: Reader, block: Block) -> None:
         return None
 
@@ -113,7 +126,7 @@ class Indirect:
         with k.loop(self.kernel[0]) as kz, k.loop(self.kernel[1]) as ky:
             z, y = z0 + kz * self.dilation[0], y0 + ky * self.dilation[1]
             first_pixel = ((image * depth + z) * height + y) * width
-            row = source + first_pixel * (self.groups * self.ic)
+            row = source + first_pixel * self._pitch(k)
             tap = (kz * self.kernel[1] + ky) * (self.kernel[2] // self.merged)
             yield tap, z.within(depth) & y.within(height), row, x0
 
@@ -127,7 +140,7 @@ class Indirect:
         rows: int,
     ) -> None:
         """Most tiles lie in one row and away from its ends, so their pointers are evenly spaced."""
-        channels = self.groups * self.ic
+        channels = self._pitch(k)
         with (
             self._kernel_rows(k, position, source) as (tap, has_row, row, x0),
             k.loop(self.kernel[2] // self.merged) as kx,
@@ -149,7 +162,7 @@ class Indirect:
         entries: Words,
         rows: int,
     ) -> None:
-        channels, width = self.groups * self.ic, k.arg("in_w")
+        channels, width = self._pitch(k), k.arg("in_w")
         with self._kernel_rows(k, position, source) as (tap, has_row, row, x0):
             if self.merged == 1:
                 with k.loop(self.kernel[2]) as kx:
@@ -166,3 +179,33 @@ class Indirect:
                     values = inside.select(k.load(row + start, inside), reader.zero_point)
                     k.store(patch.get() + at, values)
                 patch.set(patch.get() + self.task_floats)
+
+
+def reads_source(
+    k: Builder, rows_of: Callable[[Int, Int], list[Ptr]], zeros: Ptr, tile: Int, tap: Int
+) -> Flag:
+    """Whether any of a tile's rows is other than the padding at this tap."""
+
+    def is_real(row: Ptr) -> Flag:
+        return ~k.address(row).equals(k.address(zeros))
+
+    found = Var(is_real(rows_of(tile, tap)[0]))
+    with k.when(~found.get(), rare=True):
+        found.set(functools.reduce(Flag.__or__, map(is_real, rows_of(tile, tap))))
+    return found.get()
+
+
+def multiplied_share(p: Grouped, rows: int) -> float:
+    """Of the taps of tiles with that many rows, about the share that is not all padding."""
+    share, inner = 1.0, 1
+    for axis in (2, 1, 0):
+        size, stride = max(1, p.out_size[axis]), p.strides[axis]
+        taps, skipped = range(0, p.kernel[axis], ceil_div(p.kernel[axis], _SAMPLED_TAPS)), 0
+        for tap in taps:
+            first = tap * p.dilation[axis] - p.pad_l[axis]
+            start, stop = ceil_div(-first, stride), ceil_div(p.in_size[axis] - first, stride)
+            outside = size - max(0, min(size, stop) - max(0, start))
+            skipped += max(0, outside * inner - (rows - 1))
+        inner *= size
+        share *= 1 - skipped / (len(taps) * inner)
+    return share

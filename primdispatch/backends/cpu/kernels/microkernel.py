@@ -8,12 +8,13 @@ Rows that are not yet in the product's form are converted: a little at a time, i
 or all at once by `converted`.
 """
 
+import contextlib
 from collections.abc import Callable, Iterator, Sequence
 
 import attrs
 
 from primdispatch.backends.cpu.jit.builder import Builder, Var
-from primdispatch.backends.cpu.jit.values import Index, Int, Ptr
+from primdispatch.backends.cpu.jit.values import Flag, Index, Int, Ptr
 from primdispatch.backends.cpu.jit.vectors import Vec
 from primdispatch.backends.cpu.kernels.products import MultiplyAdd
 from primdispatch.backends.cpu.kernels.source import Reader
@@ -114,10 +115,12 @@ class MicroKernel:
         finish: Callable[[Int, Sums], None],
         streams: Sequence[Stream] = (),
         reader: Reader | None = None,
+        is_needed: Callable[[Int, Int], Flag] | None = None,
     ) -> None:
         """Call `finish(tile, sums)` for each tile, whose runs start at `rows_of(tile, tap)`.
 
         `partial` has room for the sums of all tiles. Without a `reader`, rows are words already.
+        `is_needed(tile, tap)` may leave out runs that would add nothing.
         """
         if not self.taps:
             with k.loop(tiles) as tile:
@@ -141,7 +144,10 @@ class MicroKernel:
 
             with k.loop(tiles) as tile:
                 totals = self.zeros(k, vectors)
-                with k.loop(tap_stop, tap) as t:
+                with (
+                    k.loop(tap_stop, tap) as t,
+                    k.when(is_needed(tile, t)) if is_needed else contextlib.nullcontext(),
+                ):
                     weights = chunk + (t - tap) * (run * width)
                     for rows, done, count in as_words(rows_of(tile, t), start, length):
                         self.multiply(k, totals, rows, weights + done * width, count, streams)

@@ -86,12 +86,15 @@ class Panels:
     def nbytes(self) -> int:
         return self.size * itemsize(self.dtype)
 
-    def each(self, k: Builder, first: Int, stop: Int) -> Iterator[tuple[Index, int]]:
+    def each(
+        self, k: Builder, first: Int, stop: Int, unrolled: bool = False
+    ) -> Iterator[tuple[Index, int]]:
         """Yields (first channel, channels): in a loop over whole panels, then for the last one."""
         whole, rest = divmod(self.oc, self.width)
-        if whole == 1:
-            with k.when(first < 1):
-                yield 0, self.width
+        if whole == 1 or unrolled:
+            for index in range(whole):
+                with k.when((first <= index) & (stop > index)):
+                    yield index * self.width, self.width
         elif whole:
             with k.loop(stop.at_most(whole), first) as panel:
                 yield panel * self.width, self.width

@@ -14,6 +14,14 @@ from primdispatch.backends.cpu.kernels.rows import Block
 
 
 class Results(Protocol):
+    @property
+    def takes_pitch(self) -> bool:
+        """Whether the destination's pixels may have gaps between them."""
+
+    @property
+    def knows_columns(self) -> bool:
+        """Whether each panel needs code of its own, in which its first column is a constant."""
+
     def next_block(self, dst: Ptr, block: Block) -> Ptr | None:
         """Where the next block's results start, if they lie in one piece."""
 
@@ -49,6 +57,8 @@ class Channels:
 
     oc: int
     groups: int  # that lie side by side in a pixel
+    takes_pitch = True
+    knows_columns = False
 
     def next_block(self, dst: Ptr, block: Block) -> Ptr | None:
         return dst + (block.first + block.count) * self.oc if self.groups == 1 else None

@@ -41,6 +41,14 @@ class Rows(Protocol):
     def task_floats(self) -> int:
         """Scratch besides."""
 
+    @property
+    def takes_pitch(self) -> bool:
+        """Whether the source's pixels may have gaps between them."""
+
+    @property
+    def skips_padding(self) -> bool:
+        """Whether the runs that point at the scratch's start, which is padding, are left out."""
+
     def locate(
         self, k: Builder, reader: Reader, scratch: Ptr, block: Block
     ) -> Callable[[Int, Int], list[Ptr]]:
@@ -59,6 +67,8 @@ class Consecutive:
     taps: int = 1
     pixel_floats: int = 0
     task_floats: int = 0
+    takes_pitch = True
+    skips_padding = False
 
     def locate(
         self, k: Builder, reader: Reader, scratch: Ptr, block: Block
