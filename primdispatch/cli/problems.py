@@ -149,7 +149,7 @@ def _layers(
     is_whole, has_table = not (flags or args.one_call), not (args.node or args.command == "check")
     is_profiled = is_whole and has_table and args.command == "bench"
     # Where the session's own choices do not show, they only have to exist.
-    attr = attrs.evolve(dispatch, fpmath=fpmath)
+    attr = given = attrs.evolve(dispatch, fpmath=fpmath)
     if not (is_whole and has_table) or args.command == "tune":
         attr = attrs.evolve(attr, heuristics="default", impl=None, skip=())
     table = layers.Table(file, explained(file, args, attr, is_profiled), is_whole)
@@ -167,7 +167,10 @@ def _layers(
             if args.node:
                 rejected.reject(place, row.reason or "it is no convolution or matmul")
         elif is_whole:
-            steering = {name: getattr(dispatch, name) for name in ("heuristics", "impl", "skip")}
+            # A session may have forced an entry, and that is the report to show.
+            is_as_run = args.command == "explain" and attr == given
+            names = () if is_as_run else ("heuristics", "impl", "skip")
+            steering = {name: getattr(dispatch, name) for name in names}
             own = walk.for_its_list(p := problem_of(report), attrs.evolve(report.attr, **steering))
             exact = None if args.command in ("check", "bench") else p
             name = output.printable(layers.label(row)[:120])

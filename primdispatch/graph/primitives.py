@@ -16,7 +16,7 @@ from primdispatch.core.epilogue import quantisation_of
 from primdispatch.core.view import View
 from primdispatch.desc.attr import Attr
 from primdispatch.desc.dtypes import Array, type_name
-from primdispatch.dispatch.choice import Choice, choose_like
+from primdispatch.dispatch.choice import Choice, choose, choose_like
 from primdispatch.dispatch.walk import for_its_list
 from primdispatch.graph.constants import evaluate, key_of
 from primdispatch.graph.layers import FUNCTIONS
@@ -27,6 +27,7 @@ from primdispatch.ops.arguments import Arguments
 from primdispatch.runtime.binding import Binding
 
 _SIZE_RANGE = 2.5  # a choice serves arrays that are up to so many times larger or smaller
+_NUMPY_MARGIN = 2  # inside a network, NumPy must be estimated so many times faster to be chosen
 _BOUND_KEPT = 12  # for each choice: strides make four kinds of image, and each may be wide or tall
 
 
@@ -78,7 +79,7 @@ class Layer:
         if (
             is_copy(node) and attr.engine_kind == "cpu"
         ):  # the engine makes it, so nothing steers its row
-            own |= {"heuristics": "default", "impl": None, "skip": ()}
+            own |= {"heuristics": "default", "impl": None, "skip": (), "dst_dtype": None}
         self._attr = attrs.evolve(attr, **own | {"engine": attr.engine})
         self._fixed = [role for role, each in node.inputs.items() if each.is_constant]
         self._choices: list[_Kept] = []
@@ -114,6 +115,7 @@ class Layer:
         else:
             dtypes = (form.dtype for role, form in inputs.items() if role not in self._fixed)
             choice, off_gpu = choose_anywhere(p, attr, dtypes)
+            choice = choice if off_gpu else _generated_if_close(choice, attr)
             kept = _Kept(work, choice, deque(maxlen=_BOUND_KEPT))
             self._choices += [] if off_gpu else [kept]
         binding = Binding(choice.primitive, arrange)
@@ -138,6 +140,23 @@ class Layer:
                 views["packed" if role == "weights" else role] = View.of(array)
             bound.constants[node] = views
         return views
+
+
+def _generated_if_close(choice: Choice, attr: Attr) -> Choice:
+    """After a step on BLAS its threads spin, and slow the layers that follow to half speed."""
+    primitive = choice.primitive
+    if primitive.target.isa or primitive.target.gpu or attr.impl or attr.heuristics != "default":
+        return choice
+    close = {
+        verdict.impl: verdict.seconds or 0.0
+        for verdict in choice.report.verdicts
+        if not verdict.impl.endswith((":numpy", ":scipy"))
+        and all(reason.code == "estimate" for reason in verdict.reasons)
+        and (verdict.seconds or 0.0) < _NUMPY_MARGIN * choice.seconds
+    }
+    if not close:
+        return choice
+    return choose(primitive.problem, attrs.evolve(attr, impl=min(close, key=close.__getitem__)))
 
 
 def _for_smaller(earlier: _Earlier, forms: Forms) -> Bound | None:

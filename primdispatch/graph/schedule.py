@@ -7,6 +7,7 @@ from collections import Counter
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any, NamedTuple
 
+from primdispatch.backends.cpu.kernels.strided import as_bits
 from primdispatch.core.program import Engine, Program
 from primdispatch.core.view import Form, View
 from primdispatch.desc.attr import Attr
@@ -182,7 +183,17 @@ def _add(
         template = template or Template(add, given, program)
         alike[key] = (bound, template)
         program.steps += template.steps(given)
-    return lambda: row_of(node, shape, (bound or bind()).choice)
+    if bound:
+        return functools.partial(row_of, node, shape, bound.choice)
+    return functools.partial(_row_of_copy, node, layer, views)
+
+
+def _row_of_copy(node: Node, layer: Layer, views: dict[str, View]) -> Row:
+    """The engine copies the bits, whatever the type."""
+    dst = views["dst"]
+    sides = {"src": views["src"].broadcast_to(dst.shape), "dst": dst}
+    forms = {role: Form.of(as_bits(view)) for role, view in sides.items()}
+    return row_of(node, dst.shape, layer.bind(forms, {}).choice)
 
 
 def _call(

@@ -9,23 +9,22 @@ from typing import Any
 import onnx
 from onnx import helper
 
-from primdispatch.core.view import Dtype
-from primdispatch.graph.nodes import Unsupported
+from primdispatch.graph.nodes import Node, Unsupported
 from primdispatch.onnx.graphs import Graph, Operation, Reader
 from primdispatch.onnx.inlining import Inliner, opsets_of
 
 _bodies: weakref.WeakKeyDictionary[Operation, dict[Any, Graph]] = weakref.WeakKeyDictionary()
 
 
-def body_of(operation: Operation, dtypes: Sequence[Dtype | None]) -> Graph:
+def body_of(operation: Operation, inputs: Sequence[Node | None]) -> Graph:
     """Its inputs and outputs are those that the operation does not leave out."""
     known = _bodies.setdefault(operation, {})
-    if (key := tuple(map(str, dtypes))) not in known:
-        known[key] = _body(operation, dtypes)
+    if (key := tuple(each and (each.dtype, each.ndim) for each in inputs)) not in known:
+        known[key] = _body(operation, inputs)
     return known[key]
 
 
-def _body(operation: Operation, dtypes: Sequence[Dtype | None]) -> Graph:
+def _body(operation: Operation, inputs: Sequence[Node | None]) -> Graph:
     node, opset = alone(operation), operation.opsets[""]
     schema = onnx.defs.get_schema(node.op_type, opset)
     versions = [*schema.function_opset_versions, *schema.context_dependent_function_opset_versions]
@@ -34,10 +33,7 @@ def _body(operation: Operation, dtypes: Sequence[Dtype | None]) -> Graph:
     defaults = (each.default_value for name, each in schema.attributes.items() if name not in given)
     node.attribute.extend(each for each in defaults if each.name)
     if schema.has_context_dependent_function:
-        types = [onnx.TypeProto() for _ in dtypes]
-        for kind, dtype in zip(types, dtypes, strict=True):
-            if dtype is not None:
-                kind.tensor_type.elem_type = helper.np_dtype_to_tensor_dtype(dtype)
+        types = [_type_of(each) if each else onnx.TypeProto() for each in inputs]
         message = schema.get_context_dependent_function_with_opset_version(
             version, node.SerializeToString(), [kind.SerializeToString() for kind in types]
         )
@@ -46,12 +42,18 @@ def _body(operation: Operation, dtypes: Sequence[Dtype | None]) -> Graph:
     if not message:
         raise Unsupported("ONNX gives it no body for these types")
     function = onnx.FunctionProto.FromString(message)
-    inputs, outputs = (
+    sides = (
         [helper.make_empty_tensor_value_info(name) for name in names if name]
         for names in (node.input, node.output)
     )
-    graph = helper.make_graph(Inliner().body(function, node), "body", inputs, outputs)
+    graph = helper.make_graph(Inliner().body(function, node), "body", *sides)
     return Reader().graph(graph, opsets_of(function))
+
+
+def _type_of(node: Node) -> Any:
+    """With every size open."""
+    element = helper.np_dtype_to_tensor_dtype(node.dtype)
+    return helper.make_tensor_type_proto(element, [None] * node.ndim)
 
 
 def alone(operation: Operation) -> Any:

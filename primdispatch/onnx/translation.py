@@ -86,7 +86,7 @@ class Scope(dict[str, Node]):
         try:
             results = TRANSLATIONS[operation.type].function(operation, *inputs)
         except Expanded:
-            body = body_of(operation, [each and each.dtype for each in inputs])
+            body = body_of(operation, inputs)
             given = dict(zip(body.inputs, filter(None, inputs), strict=True))
             results = iter(_inlined(body, given, operation))
             return [next(results) if name else constant(0) for name in operation.outputs]

@@ -79,7 +79,7 @@ def strided_launch(
     """`roles` have the shape of "dst", which is the first. None if a type has no loads."""
     arrays = [views[role] for role in roles]
     if not epilogue.formulas and arrays[0].dtype == arrays[1].dtype:
-        arrays = list(map(_as_bits, arrays))
+        arrays = list(map(as_bits, arrays))
     dtypes = [stored_type(array.dtype) for array in arrays]
     is_whole = all(step % a.itemsize == 0 for a in arrays for step in a.strides)
     if not (is_whole and all(dtypes)):
@@ -116,7 +116,7 @@ def copying(isa: Isa, threads: int, target: View, source: View) -> Launch | None
     return strided_launch(isa, threads, {"dst": target, "src": source}, Epilogue(), ["dst", "src"])
 
 
-def _as_bits(view: View) -> View:
+def as_bits(view: View) -> View:
     """An element of 8 bytes becomes two of 4."""
     if view.itemsize in _AS_BITS:
         return view.holding(Form(view.shape, NUMPY_DTYPES[_AS_BITS[view.itemsize]], view.strides))
