@@ -1,17 +1,19 @@
 """A model's layers as problems of their own, and its one table."""
 
 import fnmatch
-from collections.abc import Iterable, Sequence
+from argparse import Namespace
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import attrs
 
 from primdispatch.cli import output
+from primdispatch.cli.arguments import problem_options
 from primdispatch.desc import checks
 from primdispatch.desc.memory import format_of
 from primdispatch.dispatch.report import Report
 from primdispatch.errors import InvalidArguments
-from primdispatch.formats.requests import Options
+from primdispatch.formats.requests import Options, Place, Reading, Request, updated
 from primdispatch.graph.explanation import Explanation, Row
 
 
@@ -21,7 +23,7 @@ class Table:
 
     file: str
     explanation: Explanation
-    is_whole: bool  # else flags have changed its layers, and each stands alone
+    is_whole: bool  # else flags have changed or refused its layers, and each stands alone
 
     def replace(self, rows: Iterable[Row], *notes: str) -> None:
         self.explanation = Explanation.of(rows, (*self.explanation.notes, *notes))
@@ -30,9 +32,7 @@ class Table:
         return {"file": self.file, **self.explanation.to_dict()}
 
 
-ALONE = (
-    "Flags change the layers, so these are the convolutions and matmuls alone, with nothing fused."
-)
+ALONE = "Under these flags the convolutions and matmuls stand alone, with nothing fused."
 
 
 def show(tables: Sequence[Table], follows: bool) -> None:
@@ -45,7 +45,24 @@ def show(tables: Sequence[Table], follows: bool) -> None:
         output.show(table.explanation)
 
 
-def named(rows: Sequence[Row], patterns: Sequence[str], file: str) -> list[Row]:
+def changes(args: Namespace) -> dict[str, str]:
+    """The flags that replace what a model says."""
+    return {name: v for name, v in problem_options(args).items() if name not in ("driver", "mb")}
+
+
+def selected(table: Table, args: Namespace, reading: Reading) -> Iterator[tuple[Row, Report]]:
+    """The layers that the command works on. `reading` notes the named ones that it cannot take."""
+    rows, takes_any = table.explanation.layers, table.is_whole and args.command == "tune"
+    takes_any |= table.is_whole and args.command == "explain" and bool(args.node)
+    for row in _named(rows, args.node, table.file) if args.node else rows:
+        if row.report and (row.report.desc or (takes_any and row.operations != ("copy",))):
+            yield row, row.report
+        elif args.node and (set(args.node) != {"*"}):
+            reason = row.reason or "it is no convolution or matmul"
+            reading.reject(Place(table.file, node=label(row)), reason)
+
+
+def _named(rows: Sequence[Row], patterns: Sequence[str], file: str) -> list[Row]:
     """The rows with a node of such a name. Failing that, a part of a name will do."""
     names = {name for row in rows for name in (row.name, *row.names)}
     found = set()
@@ -63,8 +80,8 @@ def label(row: Row) -> str:
     return f"{'+'.join(dict.fromkeys(row.operations))} {row.name}"
 
 
-def options_of(report: Report) -> Options:
-    """benchdnn's options for a convolution or a matmul, without what was fused into it."""
+def request(row: Row, report: Report, file: str, flags: Options) -> Request:
+    """A convolution or a matmul under these flags, without what was fused into it."""
     desc, attr = report.desc, report.attr
 
     def masks(suffix: str) -> str:
@@ -72,13 +89,14 @@ def options_of(report: Report) -> Options:
         parts = [f"wei:{'per_oc' if len(weights) > 1 else 'common'}"] if weights else []
         return "+".join(parts if getattr(attr, f"src_{suffix}") is None else ["src:common", *parts])
 
-    return {
+    own = {
         "dt": f"{desc.src.dtype}:{desc.weights.dtype}:{desc.dst.dtype}",
         "bia-dt": desc.bias.dtype if desc.bias else "",
         "wtag": "abx" if format_of(desc.weights) else "any",  # then each call packs them
         "attr-scales": masks("scale"),
         "attr-zero-points": masks("zero_point"),
     }
+    return Request(desc, updated(own, flags), Place(file, node=label(row)))
 
 
 def alone(row: Row, report: Report, seconds: float | None, is_measured: bool) -> Row:

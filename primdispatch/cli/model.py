@@ -8,21 +8,39 @@ from typing import Any
 import attrs
 import numpy as np
 
+from primdispatch.cli.layers import Table, changes
 from primdispatch.core.strides import Shape
 from primdispatch.desc import checks
 from primdispatch.desc.attr import Attr
-from primdispatch.errors import InvalidArguments
+from primdispatch.errors import InvalidArguments, Unimplemented
 from primdispatch.graph.explanation import Explanation
 from primdispatch.graph.network import CHOICES
 from primdispatch.onnx.graphs import blaming
-from primdispatch.onnx.model import read_model
+from primdispatch.onnx.model import Model, read_model
 from primdispatch.onnx.session import InferenceSession
 from primdispatch.onnx.signature import NodeArg, made_up_feeds
 from primdispatch.units import counted
 
 
-def explained(file: str, args: Namespace, attr: Attr, is_measured: bool) -> Explanation:
-    model = read_model(file, needs_weights=False)
+def table_of(file: str, args: Namespace, dispatch: Attr) -> Table:
+    model, flags = read_model(file, needs_weights=False), changes(args)
+    fpmath = flags.get("attr-fpmath", "strict")
+    is_whole = set(flags) <= {"attr-fpmath"} and "," not in fpmath and not args.one_call
+    attr = attrs.evolve(dispatch, fpmath=fpmath if is_whole else "strict")
+    is_profiled = args.command == "bench" and not args.node
+    if is_whole and (is_profiled or args.command == "explain"):
+        try:
+            return Table(file, _explained(file, model, args, attr, is_profiled), is_whole)
+        except Unimplemented:  # the layers alone show which ones refuse
+            is_whole = False
+    # The command dispatches them again, so the session only has to list them.
+    plain = attrs.evolve(attr, heuristics="default", impl=None, skip=(), max_scratch=None)
+    return Table(file, _explained(file, model, args, plain, False), is_whole)
+
+
+def _explained(
+    file: str, model: Model, args: Namespace, attr: Attr, is_measured: bool
+) -> Explanation:
     session = InferenceSession(model, **{name: getattr(attr, name) for name in CHOICES})
     given = _saved(args.inputs) if args.inputs else {}
     inputs = [arg for arg in session.get_inputs() if arg.name not in given]

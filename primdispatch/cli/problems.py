@@ -2,7 +2,7 @@
 
 import re
 from argparse import Namespace
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import attrs
@@ -14,12 +14,12 @@ from primdispatch.desc import checks
 from primdispatch.desc.attr import MAX_THREADS, Attr
 from primdispatch.desc.operation import Desc
 from primdispatch.dispatch import walk
-from primdispatch.dispatch.report import problem_of
+from primdispatch.dispatch.report import Report, problem_of
 from primdispatch.errors import InvalidArguments
 from primdispatch.formats import options
 from primdispatch.formats.batch import read_batch
 from primdispatch.formats.log import read_log
-from primdispatch.formats.requests import Logged, Place, Reading, Request, Unusable, updated
+from primdispatch.formats.requests import Logged, Reading, Request, Unusable
 from primdispatch.graph.explanation import Row
 from primdispatch.host import free_memory
 from primdispatch.host.cpu import core_budget
@@ -27,6 +27,7 @@ from primdispatch.ops.descriptors import normalise
 from primdispatch.tuning.workload import memory_needed
 
 _MOST_COMPLAINTS = 100
+_STEERING = ("heuristics", "impl", "skip", "max_scratch")
 
 
 @attrs.frozen
@@ -71,25 +72,23 @@ def read(args: Namespace, runs: bool, dst_copies: float = 0) -> Problems:
     command `runs` the problems, they must fit in memory, with `dst_copies` more results.
     """
     dispatch, found = _dispatch(args), Problems()
-
-    def cases_of(reading: Reading, **fields: Any) -> Iterator[Case]:
-        for request in reading.requests:
-            try:
-                case = attrs.evolve(case_of(request, dispatch, args.one_call), **fields)
-                _check(case, runs, dst_copies)
-                yield case
-            except (InvalidArguments, MemoryError) as error:
-                if request.place is None:
-                    raise
-                count = request.logged.calls if request.logged else 1
-                reading.reject(request.place, str(error), count)
-
-    for file, reading in _readings(args):
-        before = len(found.cases), len(found.tables)
-        if reading is None:
-            found.cases += _layers(file, args, dispatch, found, reading := Reading(), cases_of)
+    for file, given in _readings(args):
+        before, reading = (len(found.cases), len(found.tables)), given or Reading()
+        if given:
+            found.cases += _cases(reading, dispatch, args.one_call, runs, dst_copies)
         else:
-            found.cases += cases_of(reading)
+            table = _table(file, args, dispatch)
+            shown = None if args.node or args.command == "check" else table
+            found.tables += [shown] if shown else []
+            for row, report in layers.selected(table, args, reading):
+                steering = walk.for_its_list(problem_of(report), dispatch)
+                if table.is_whole:
+                    own = [_layer(row, report, args.command, steering)]
+                else:
+                    alone = Reading(unusable=reading.unusable)
+                    alone.add(layers.request(row, report, file, layers.changes(args)))
+                    own = list(_cases(alone, steering, args.one_call, runs, dst_copies))
+                found.cases += (attrs.evolve(case, row=row, table=shown) for case in own)
         unusable = sorted(
             reading.unusable.values(), key=lambda u: (u.place.file, u.place.line or 0)
         )
@@ -105,6 +104,20 @@ def read(args: Namespace, runs: bool, dst_copies: float = 0) -> Problems:
         more = "; --json lists them all" if len(found.unusable) > _MOST_COMPLAINTS else ""
         output.complain(f"{_counted(found.unusable)} could not be used{more}")
     return found
+
+
+def _cases(
+    reading: Reading, dispatch: Attr, one_call: bool, runs: bool, dst_copies: float
+) -> Iterator[Case]:
+    for request in reading.requests:
+        try:
+            _check(case := case_of(request, dispatch, one_call), runs, dst_copies)
+            yield case
+        except (InvalidArguments, MemoryError) as error:
+            if request.place is None:
+                raise
+            count = request.logged.calls if request.logged else 1
+            reading.reject(request.place, str(error), count)
 
 
 def case_of(request: Request, dispatch: Attr, one_call: bool) -> Case:
@@ -129,56 +142,23 @@ def _check(case: Case, runs: bool, dst_copies: float) -> None:
         free_memory.require(memory_needed(p, able) + copies, str(desc))
 
 
-def _layers(
-    file: str,
-    args: Namespace,
-    dispatch: Attr,
-    found: Problems,
-    rejected: Reading,
-    cases_of: Callable[..., Iterator[Case]],
-) -> Iterator[Case]:
-    """A model's. Unless each is to be shown by itself, `found` gains a table for them."""
+def _table(file: str, args: Namespace, dispatch: Attr) -> layers.Table:
     try:
-        from primdispatch.cli.model import explained
+        from primdispatch.cli.model import table_of
     except ImportError:
         raise InvalidArguments(
             "reading a model needs onnx: install primdispatch with its [onnx] extra"
         ) from None
-    flags = {name: v for name, v in problem_options(args).items() if name not in ("driver", "mb")}
-    fpmath = flags.pop("attr-fpmath") if list(flags) == ["attr-fpmath"] else "strict"
-    is_whole, has_table = not (flags or args.one_call), not (args.node or args.command == "check")
-    is_profiled = is_whole and has_table and args.command == "bench"
-    # Where the session's own choices do not show, they only have to exist.
-    attr = given = attrs.evolve(dispatch, fpmath=fpmath)
-    if not (is_whole and has_table) or args.command == "tune":
-        attr = attrs.evolve(attr, heuristics="default", impl=None, skip=())
-    table = layers.Table(file, explained(file, args, attr, is_profiled), is_whole)
-    rows = table.explanation.layers
-    found.tables += [table] if has_table else []
-    for row in layers.named(rows, args.node, file) if args.node else rows:
-        place, report = Place(file, node=layers.label(row)), row.report
-        fields: dict[str, Any] = {"row": row, "table": table if has_table else None}
-        is_general = is_whole and (
-            args.command == "tune" or (args.node and args.command == "explain")
-        )
-        if row.operations == ("copy",) and args.command == "tune":
-            continue
-        if not (report and (report.desc or is_general)):
-            if args.node:
-                rejected.reject(place, row.reason or "it is no convolution or matmul")
-        elif is_whole:
-            # A session may have forced an entry, and that is the report to show.
-            is_as_run = args.command == "explain" and attr == given
-            names = () if is_as_run else ("heuristics", "impl", "skip")
-            steering = {name: getattr(dispatch, name) for name in names}
-            own = walk.for_its_list(p := problem_of(report), attrs.evolve(report.attr, **steering))
-            exact = None if args.command in ("check", "bench") else p
-            name = output.printable(layers.label(row)[:120])
-            yield Case(name, report.desc, own, False, exact=exact, **fields)
-        else:
-            reading = Reading(unusable=rejected.unusable)
-            reading.add(Request(report.desc, updated(layers.options_of(report), flags), place))
-            yield from cases_of(reading, **fields)
+    return table_of(file, args, dispatch)
+
+
+def _layer(row: Row, report: Report, command: str, dispatch: Attr) -> Case:
+    """A model's, as its session has it."""
+    name, attr = output.printable(layers.label(row)[:120]), report.attr
+    if command != "explain":  # they compare the entries, whatever the session has settled on
+        attr = attrs.evolve(attr, **{field: getattr(dispatch, field) for field in _STEERING})
+    exact = None if command in ("check", "bench") else problem_of(report)
+    return Case(name, report.desc, attr, False, exact=exact)
 
 
 def _readings(args: Namespace) -> Iterator[tuple[str, Reading | None]]:

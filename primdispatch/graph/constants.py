@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import operator
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
@@ -18,6 +19,7 @@ from primdispatch.graph.nodes import Node
 from primdispatch.graph.sizes import Dim, Size, Values, fixed, hinted, resolved, settled, tape_of
 
 _KEYED_BY_VALUE = 64  # elements; larger arrays go by their identity
+_FEW = 1000  # elements
 _NUMPY_PADDING = {"zeros": "constant", "replicate": "edge", "circular": "wrap"}
 
 
@@ -160,6 +162,13 @@ def _index_of(keywords: dict[str, Any], shape: tuple[int, ...]) -> tuple[slice, 
     return (*(slice(None),) * axis, cells)
 
 
+class _Math(NumpyMath):
+    def function(self, name: str, x: Any) -> Any:
+        if name.startswith("erf") and x.size <= _FEW:  # importing SciPy would take longer
+            return np.vectorize(getattr(math, name), [x.dtype])(x)
+        return super().function(name, x)
+
+
 def chain(node: Node, inputs: dict[str, Array]) -> Array:
     """The values of an elementwise node, before they are rounded to its type."""
     if not node.post_ops:
@@ -171,6 +180,4 @@ def chain(node: Node, inputs: dict[str, Array]) -> Array:
         return inputs[str(formula.role)].astype(dtype, copy=False)
 
     values = inputs["src"].astype(dtype, copy=False)
-    return np.asarray(
-        apply_formulas(NumpyMath(), values, epilogue.formulas, epilogue.parameters, read)
-    )
+    return np.asarray(apply_formulas(_Math(), values, epilogue.formulas, epilogue.parameters, read))

@@ -157,7 +157,8 @@ class Network:
     def _load(self, arguments: Sequence[Any], key: Any, progress: Progress) -> _Loaded:
         sized = self._sized(arguments)
         program, results, _, _, known_bytes = self._lowered(sized, progress)
-        run = program.engine.load(program, self._lender, progress)
+        # Later programs rarely compile, and showing progress takes a pass of its own.
+        run = program.engine.load(program, self._lender, None if self._latest else progress)
         step_bytes = _GPU_STEP_BYTES if self._gpu else _STEP_BYTES
         nbytes = known_bytes + step_bytes * (len(program.steps) + _PROGRAM_STEPS)
         loaded = _Loaded(run, results, sized)

@@ -47,7 +47,7 @@ class _Setting:
     attr: Attr
     store: Store
     constants: Mapping[str, Array]
-    results: Collection[str]  # which are in C order
+    results: Collection[str]  # that go to the user, and so are new and in C order
     fixed_axes: dict[str, Sequence[int]]  # of each value, as far as they are known
 
 
@@ -60,9 +60,10 @@ class Plan:
         constants: Mapping[str, Array],
         attr: Attr,
         store: Store,
+        results: Collection[str] = (),
         fixed_axes: Mapping[str, Sequence[int]] | None = None,
     ) -> None:
-        setting = _Setting(attr, store, constants, set(graph.outputs), dict(fixed_axes or {}))
+        setting = _Setting(attr, store, constants, results, dict(fixed_axes or {}))
         parts = divided(graph.operations, graph.outputs, constants)
         self._outputs, self._setting = graph.outputs, setting
         self._steps: list[tuple[_Step, set[str]]] = []  # each with the values that it reads last
@@ -152,7 +153,7 @@ class _Compiled:
         for name in segment.outputs:
             node = scope[name]
             axes = [axis for axis, size in enumerate(node.shape) if type(size) is int]
-            # Sizes of 0 and 1 are fixed in this graph, but need not be in the next one.
+            # The next segment may fix these, but not those that were open in any earlier graph.
             setting.fixed_axes[name] = [a for a in setting.fixed_axes.get(name, axes) if a in axes]
             outputs.append(
                 Output(node, tuple(range(node.ndim)) if name in setting.results else None)
@@ -231,7 +232,8 @@ def _read(names: Sequence[str], values: Values, setting: _Setting) -> list[Any]:
 
 def _write(operation: Operation, results: Sequence[Any], values: Values, setting: _Setting) -> None:
     for name, value in zip(operation.outputs, results, strict=True):
-        values[name] = copied(value) if name in setting.results else value
+        if name:
+            values[name] = copied(value) if name in setting.results else value
 
 
 def copied(value: Any) -> Any:

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 import onnx
 
+from primdispatch.desc import checks
 from primdispatch.errors import InvalidArguments
 from primdispatch.onnx.functions import alone
 from primdispatch.onnx.graphs import Operation
@@ -45,8 +46,10 @@ class Reference:
 
     def __call__(self, inputs: Sequence[Any]) -> list[Any]:
         """`inputs` end with what the operation captures. One that is left out is None."""
-        if self._operation.type in _RECURRENT and [*inputs, None, None][_LENGTHS] is not None:
+        if self._operation.type in _RECURRENT and any(self._operation.inputs[_LENGTHS:][:1]):
             return self._by_length(list(inputs))
+        if self._operation.type == "STFT" and inputs[0].ndim == 2:  # as PyTorch exports a signal
+            return self._run([inputs[0][..., None], *inputs[1:]])
         return self._run(inputs)
 
     def _run(self, inputs: Sequence[Any]) -> list[Any]:
@@ -70,7 +73,9 @@ class Reference:
             return part if is_batch_first else np.moveaxis(part, 0, -2)
 
         if not ((lengths >= 0) & (lengths <= in_order(x).shape[1])).all():
-            raise InvalidArguments(f"sequence_lens {lengths} do not suit the input {x.shape}")
+            raise InvalidArguments(
+                f"sequence_lens {checks.shown(lengths)} do not suit the input {x.shape}"
+            )
         results = self._run(inputs)
         for length in set(lengths.tolist()) - {in_order(x).shape[1]}:
             rows, part = lengths == length, inputs.copy()

@@ -119,7 +119,9 @@ class InferenceSession:
         if (plan := self._plans.get(key := frozenset(feeds))) is None:
             constants = {n: array for n, array in self._graph.constants.items() if n not in key}
             axes = {name: fixed_axes(arg) for name, arg in self._inputs.items()}
-            plan = Plan(self._graph, constants, self._attr, self._store, axes)
+            plan = Plan(
+                self._graph, constants, self._attr, self._store, set(self._graph.outputs), axes
+            )
             plan = self._plans.setdefault(key, plan)
         return plan
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
@@ -15,6 +16,7 @@ from primdispatch.core.view import Dtype
 from primdispatch.desc import checks
 from primdispatch.desc.dtypes import Array
 from primdispatch.errors import InvalidArguments
+from primdispatch.host import free_memory
 from primdispatch.ops.window import by
 
 OPEN_SIZE = 128  # stands in for one that nobody gave: a likely length, and many halvings divide it
@@ -123,6 +125,7 @@ def _label(arg: NodeArg) -> str:
 
 def made_up(shape: Shape, dtype: Dtype) -> Array:
     """Floats between 0.5 and 1, and otherwise ones: they suit scales, indices and masks alike."""
+    free_memory.require(math.prod(shape) * (dtype.itemsize + 4), f"an array of {by(shape)}")
     if dtype.kind in "iubO":
         return np.full(shape, "a" if dtype.kind == "O" else 1, dtype)
     return np.asarray(np.random.default_rng(0).random(shape, np.float32) / 2 + 0.5, dtype)

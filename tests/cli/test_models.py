@@ -82,6 +82,11 @@ def test_one_node_gets_its_full_report(run):
     assert len(run("explain", *SMALL, "--node=*", "--json")["problems"]) == 4
 
 
+def test_layers_that_refuse_a_forced_entry_are_shown(file, capsys):
+    assert main(["explain", file, *SMALL, "--impl=pointwise"]) == 1
+    assert capsys.readouterr().out.count("no implementation") == 1
+
+
 def test_what_tune_stores_serves_the_session(run, file, monkeypatch):
     tuned = run("tune", *SMALL, "--json")
     assert {problem["timings"] for problem in tuned["problems"]} <= {"saved", "unneeded"}

@@ -179,6 +179,17 @@ def test_sequences_of_several_lengths(operator, gates, states):
         session_of(model_with(", clip = 0.1")).run(None, feeds)
 
 
+def test_an_idle_output_is_not_taken_for_an_input_that_is_left_out():
+    nodes = "idle, a = GRU <hidden_size = 2> (x, w, w) y = GRU <hidden_size = 2> (a, w, w, , , a)"
+    model = parsed(f"(float[5, 4, 2] x) => (float[] y) {{ {nodes} }}", w=normal(1, 6, 2))
+    assert_agrees(model, {"x": normal(5, 4, 2)})
+
+
+def test_a_signal_without_an_axis_for_its_parts():
+    text = "(float[2, 40] x) => (float[] y) { y = STFT (x, third, window) }"
+    assert_agrees(parsed(text, window=normal(8), third=np.int64(2)), {"x": normal(2, 40)})
+
+
 def test_an_early_roi_align_does_not_shift_its_boxes():
     node = "y = RoiAlign <output_height = 2, output_width = 2, sampling_ratio = 2> (x, box, i0)"
     assert_agrees(model_of(node, 11, box=np.float32([[1, 1, 4, 5]])), CALLS[0])

@@ -55,8 +55,8 @@ class Cpu:
 
     def load(self, program: Program, lender: Any = SHARED, progress: Progress | None = None) -> Run:
         if progress:
-            specs = {id(s.kernel): s.kernel for s in program.steps if isinstance(s, Launch)}
-            for index, spec in enumerate(specs.values()):
+            specs = dict.fromkeys(step.kernel for step in program.steps if isinstance(step, Launch))
+            for index, spec in enumerate(specs):
                 progress(index / len(specs))
                 kernel_for(spec)
         run = _loaded(program.steps)
