@@ -1,4 +1,8 @@
-"""PyTorch models with their convolutions on primdispatch. It needs the `torch` extra."""
+"""PyTorch models on primdispatch. It needs the `torch` extra.
+
+`capture` and the back end each give graphs of ATen operators. `partition` cuts one into networks
+and what stays in PyTorch, `operators` translates the former, and `converted` runs both in turn.
+"""
 
 try:
     import torch  # noqa: F401

@@ -9,13 +9,10 @@ from torch._functorch.aot_autograd import make_boxed_func
 from torch.fx import GraphModule, Node
 from torch.fx.passes.split_module import split_module
 
-from primdispatch import InvalidArguments
-from primdispatch.torch.explanation import Step
-from primdispatch.torch.layer import checked_choices
-from primdispatch.torch.nodes import keeping_unused_draws
-from primdispatch.torch.rewrite import rewrite
-from primdispatch.torch.threads import on_pytorchs_threads
-from primdispatch.torch.weights import Watched
+from primdispatch import Attr, InvalidArguments
+from primdispatch.torch.choices import checked_choices
+from primdispatch.torch.converted import Converted, Shared
+from primdispatch.torch.tracing import as_in_eager
 
 Backend = Callable[[GraphModule, list[Any]], Any]
 
@@ -33,28 +30,22 @@ def backend(
     """
     if mode not in (modes := torch._inductor.list_mode_options()):
         raise InvalidArguments(f"mode must be one of {', '.join(modes)}; got {mode!r}")
-    return compiler(checked_choices(options or {}), lambda steps: None)(graph, example_inputs)
+    shared = Shared(Attr(**checked_choices(options or {})))
+    return compiler(lambda module: Converted(module, shared).run)(graph, example_inputs)
 
 
-def compiler(choices: Mapping[str, Any], on_run: Callable[[list[Step]], None]) -> Backend:
-    """A back end that tells `on_run` the steps of each graph that runs."""
+def compiler(convert: Callable[[GraphModule], Callable[..., Any]]) -> Backend:
+    """The weights are inputs of the graphs that `convert` gets, so each call reads them anew."""
 
     def forward(module: GraphModule, _: list[Any]) -> Any:
-        steps = rewrite(module, Watched(), choices)
-        converted = on_pytorchs_threads(module.forward)
-
-        def run(*inputs: Any) -> Any:
-            on_run(steps)
-            return converted(*inputs)
-
-        return make_boxed_func(run)
+        return make_boxed_func(convert(module))
 
     def backward(module: GraphModule, _: list[Any]) -> Any:
         return make_boxed_func(module.forward)
 
     def functional(graph: GraphModule, example_inputs: list[Any]) -> Any:
         """`forward` gets graphs of ATen operators that change no tensor."""
-        with keeping_unused_draws():
+        with as_in_eager():
             return aot_autograd(fw_compiler=forward, bw_compiler=backward)(graph, example_inputs)
 
     def compile_graph(graph: GraphModule, example_inputs: list[Any]) -> Any:

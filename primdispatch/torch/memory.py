@@ -10,11 +10,16 @@ Order = tuple[int, ...]  # a tensor's axes, outermost first
 _SOME_SIZE = 2  # for a size that depends on values, and so is unknown while tracing
 
 
+def hint_of(size: Any) -> int:
+    """A size as it was while tracing. Asking adds no guard."""
+    return int(optimization_hint(size, _SOME_SIZE))
+
+
 def order_of(tensor: Any) -> Order:
     """Axes of one element count too: their strides steer PyTorch's choice of layout."""
     sizes, strides = tensor.shape, tensor.stride()
     if isinstance(tensor, torch._subclasses.FakeTensor):
-        sizes, strides = ([optimization_hint(n, _SOME_SIZE) for n in ns] for ns in (sizes, strides))
+        sizes, strides = list(map(hint_of, sizes)), list(map(hint_of, strides))
     return tuple(sorted(range(tensor.ndim), key=lambda axis: (-strides[axis], sizes[axis] == 1)))
 
 

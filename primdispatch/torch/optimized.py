@@ -1,31 +1,24 @@
 """`optimize`, and the module that it returns."""
 
-import inspect
-import threading
-import warnings
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any, Self
 
 import torch
-from torch.fx import GraphModule, Node
-from torch.utils import _pytree as pytree
 
-from primdispatch import InvalidArguments, PerformanceWarning
+from primdispatch import InvalidArguments
 from primdispatch.api.stored_plan import check_format
 from primdispatch.desc import checks
-from primdispatch.torch import threads
-from primdispatch.torch.capture import MISSING, Captures, Run, Uncapturable, cloned, copied
-from primdispatch.torch.compiled import compiler
-from primdispatch.torch.explanation import Explanation, Step, explanation
-from primdispatch.torch.layer import checked_choices
-from primdispatch.torch.rewrite import rewrite
-from primdispatch.torch.weights import Frozen, SharedLayers
+from primdispatch.graph.explanation import Explanation
+from primdispatch.torch.capture import copied
+from primdispatch.torch.choices import checked_choices
+from primdispatch.torch.members import Members
+from primdispatch.torch.runner import Runner
 
 _FORMAT = 1  # of a pickle
 
 
 def optimize(model: Any, example: Any, **attr: Any) -> "Optimized":
-    """A module for inference, with the convolutions of `model` on primdispatch.
+    """A module for inference, which runs `model` on primdispatch.
 
     `example` is an input: a tensor, a tuple of arguments, or a dict of keyword arguments. Other
     sizes work too. The result has its own copy of the weights and the state, and `model` is left
@@ -51,122 +44,71 @@ def optimize(model: Any, example: Any, **attr: Any) -> "Optimized":
     else:
         args, kwargs = example if isinstance(example, tuple) else (example,), {}
 
-    optimized = Optimized(_private(model), choices)
+    runner = Runner(_private(model), choices)
     with torch.no_grad(), torch.random.fork_rng(devices=[]):
-        optimized._rehearse(model, args, kwargs)
-    return optimized
+        runner.rehearse(args, kwargs, lambda: _private(model))
+    return Optimized(runner)
 
 
 class Optimized(torch.nn.Module):  # type: ignore[misc]
-    """It is called like the model, and many threads may call it at once."""
+    """It is called like the model, and has its attributes. Many threads may call it at once."""
 
-    def __init__(self, model: Any, choices: Mapping[str, Any]) -> None:
+    def __init__(self, runner: Runner) -> None:
         super().__init__()
         self.training = False
-        # Not a submodule: `to` and `load_state_dict` would change it behind the packed weights.
-        self.__dict__["_model"] = model
-        self._choices = choices
-        self._layers = SharedLayers()
-        self._captures = Captures(model, self._converted)
-        self._in_pieces: Callable[..., Any] | None = None
-        self._this_call = threading.local()
-        self._steps: list[Step] = []
-        self._notes = [] if threads.runtime() else ["PyTorch has no OpenMP threads to share."]
+        # The model is no submodule: `to` and `load_state_dict` of a parent must not reach it.
+        self._runner = runner
+
+        @torch.compiler.disable  # type: ignore[untyped-decorator]
+        def forward(*args: Any, **kwargs: Any) -> Any:
+            return runner.call(args, kwargs)
+
+        forward.__signature__ = runner.signature  # Hugging Face picks its arguments by it
+        self.forward = forward
+        self._members = Members(runner.model, self, runner.captures)
 
     def explain(self) -> Explanation:
         """Each layer's implementation in the latest call, or why it stays in PyTorch."""
-        return explanation(self._steps, self._notes)
+        return self._runner.explain()
 
-    @torch.compiler.disable  # type: ignore[untyped-decorator]
-    def forward(self, *args: Any, **kwargs: Any) -> Any:
-        if torch.is_grad_enabled():
-            leaves = pytree.tree_leaves((args, kwargs))
-            if any(torch.is_tensor(leaf) and leaf.requires_grad for leaf in leaves):
-                raise InvalidArguments(
-                    "an input needs a gradient, which is not recorded; detach it"
-                )
-        self._this_call.steps = []
-        with torch.no_grad():
-            result = self._call(*self._by_position(args, kwargs))
-        self._steps = self._this_call.steps
-        return result
+    def profile(self, *args: Any, **kwargs: Any) -> Explanation:
+        """`explain`, with the times that were measured on these arguments. It keeps the state."""
+        return self._runner.profile(args, kwargs)
 
     def train(self, mode: bool = True) -> Self:
         """It stays in evaluation mode, so it can be the frozen part of a model in training."""
         return self
 
+    def __getattr__(self, name: str) -> Any:
+        try:
+            return super().__getattr__(name)
+        except AttributeError:
+            if name.startswith("__") or "_members" not in vars(self):
+                raise
+        return self._members.get(name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        is_own = "_members" not in vars(self) or name in vars(self) or hasattr(type(self), name)
+        if is_own or not hasattr(self._runner.model, name):
+            super().__setattr__(name, value)
+        else:
+            self._members.set(name, value)
+
+    def __dir__(self) -> list[str]:
+        return sorted({*super().__dir__(), *dir(self._runner.model)})
+
     def __reduce__(self) -> tuple[Any, ...]:
-        with self._captures.lock:
-            return restore, (_FORMAT, copied(self._model), self._choices)
+        with self._runner.captures.lock:
+            return restore, (_FORMAT, copied(self._runner.model), self._runner.choices)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "Optimized":
         return restore(*self.__reduce__()[1])
-
-    def _call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        if not self._in_pieces:
-            try:
-                return self._captures(args, kwargs)
-            except Uncapturable as refusal:
-                self._run_in_pieces(refusal)
-                if refusal.result is not MISSING:
-                    return refusal.result
-        assert self._in_pieces
-        # Otherwise each value of a counter would be compiled anew.
-        with torch._dynamo.config.patch(allow_unspec_int_on_nn_module=True):
-            return self._in_pieces(self._model, args, kwargs)
-
-    def _rehearse(self, original: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        """Compiles and packs. The first real call must still find the state of `original`."""
-        args, kwargs = self._by_position(args, kwargs)
-        self._this_call.steps = []
-        try:
-            self._captures.rehearse(args, kwargs)
-        except Uncapturable as refusal:
-            self._run_in_pieces(refusal)
-            self.__dict__["_model"] = _private(original)
-            self(*cloned(args), **cloned(kwargs))
-            self.__dict__["_model"] = _private(original)
-        self._steps = self._this_call.steps
-
-    def _by_position(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        """So that naming an argument needs no other capture."""
-        if not kwargs:
-            return args, kwargs
-        bound = inspect.signature(self._model.forward).bind(*args, **kwargs)
-        return bound.args, bound.kwargs
-
-    def _converted(self, module: GraphModule, state: list[Node]) -> Run:
-        steps = rewrite(module, Frozen(module, state, self._layers), self._choices)
-        steps = [step._replace(name=step.name.partition(".")[2]) for step in steps]  # less "model."
-        converted = threads.on_pytorchs_threads(module.forward)
-
-        def run(*inputs: Any) -> Any:
-            self._this_call.steps = steps
-            return converted(*inputs)
-
-        return run
-
-    def _add_steps(self, steps: list[Step]) -> None:
-        self._this_call.steps.extend(steps)
-
-    def _run_in_pieces(self, refusal: Uncapturable) -> None:
-        with self._captures.lock:
-            if self._in_pieces:
-                return
-            if self._captures.has_bounded_deque:  # Dynamo reads one as if it had no `maxlen`
-                self._in_pieces = _called
-                self._notes.append(f"It runs in PyTorch: it has a bounded deque, and {refusal}")
-            else:
-                backend = compiler(self._choices, self._add_steps)
-                self._in_pieces = torch.compile(_called, backend=backend, isolate_recompiles=True)
-                self._notes.append(f"It runs in pieces, on torch.compile: {refusal}")
-        warnings.warn(self._notes[-1], PerformanceWarning, stacklevel=1)
 
 
 def restore(stored_format: int, model: Any, choices: Mapping[str, Any]) -> Optimized:
     """Stored pickles name this function, so it must keep its name and its module."""
     check_format("model", stored_format, _FORMAT)
-    return Optimized(model, choices)
+    return Optimized(Runner(model, choices))
 
 
 def _private(model: Any) -> Any:
@@ -174,7 +116,7 @@ def _private(model: Any) -> Any:
 
     def unwrapped(module: Any) -> Any:
         if isinstance(module, Optimized):
-            return module._model
+            return module._runner.model
         if isinstance(module, torch._dynamo.OptimizedModule):
             return unwrapped(module._orig_mod)
         for name, child in module._modules.items():
@@ -182,10 +124,6 @@ def _private(model: Any) -> Any:
         return module
 
     return unwrapped(copied(model))
-
-
-def _called(model: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    return model(*args, **kwargs)
 
 
 def _in_training(module: Any, name: str) -> Iterator[str]:

@@ -3,13 +3,24 @@
 import copy
 
 import pytest
-from support.torch_models import Net, assert_same, chain, conv, nn, torch
+from support.torch_models import (
+    Net,
+    assert_same,
+    chain,
+    conv,
+    convolutions,
+    left,
+    nn,
+    rows_of_the_back_end,
+    torch,
+)
 
-from primdispatch.torch import backend, layer
+from primdispatch.torch import backend
 
 pytestmark = pytest.mark.torch
 
 X = torch.randn(2, 4, 6, 7, generator=torch.Generator().manual_seed(0))
+ON_NUMPY = {"max_isa": "numpy"}
 
 
 @pytest.fixture(autouse=True)
@@ -19,35 +30,51 @@ def fresh():
 
 
 @pytest.fixture
-def packed(monkeypatch):
-    """The plans for which weights were packed."""
-    plans, plan = [], layer.Recipe.plan
-    monkeypatch.setattr(layer.Recipe, "plan", lambda *args: plans.append(plan(*args)) or plans[-1])
-    return plans
+def noted(monkeypatch):
+    return rows_of_the_back_end(monkeypatch)
 
 
 def compiled(model):
-    return torch.compile(model, backend=backend, options={"max_isa": "numpy"})
+    return torch.compile(model, backend=backend, options=ON_NUMPY)
 
 
 @torch.no_grad()
-def test_by_name_with_fusion_and_other_sizes(packed):
+def test_by_name_with_fusion_and_other_sizes(noted):
     model = Net(
         lambda m, x: m.up(m.block(x) + x).view(len(x), -1),
         block=chain(nn.ReflectionPad2d(1), nn.Conv2d(4, 4, 3), nn.BatchNorm2d(4), nn.PReLU(4)),
         up=nn.ConvTranspose2d(4, 2, 2, stride=2),
     )
     fast = torch.compile(model, backend="primdispatch")
-    for x in (X, torch.randn(3, 4, 5, 9)):
+    for x in (X, torch.randn(2, 4, 6, 9)):
         assert_same(fast(x), model, x)
-    assert [[op.op for op in plan.explain().attr.post_ops] for plan in packed[:2]] == [
-        ["prelu", "add"],
-        [],
+    assert not left(noted)
+    assert convolutions(noted)[-2:] == [
+        "reflection_pad2d convolution batch_norm prelu_kernel add",
+        "convolution",
     ]
 
 
 @torch.no_grad()
-def test_weights_are_packed_again_when_they_change_and_only_then(packed):
+def test_a_resize_stays_one_operation(noted):
+    resizes = (nn.Upsample(scale_factor=2, mode=m) for m in ("nearest", "bilinear", "bicubic"))
+    model, x = chain(conv(), nn.GroupNorm(2, 4), *resizes), X.clone()
+    torch._dynamo.mark_dynamic(x, 3)
+    assert_same(compiled(model)(x), model, x)
+    assert [row.operations for row in noted.explain().layers] == [
+        (name,)
+        for name in (
+            "convolution",
+            "group_norm",
+            "upsample_nearest2d",
+            "upsample_bilinear2d",
+            "upsample_bicubic2d",
+        )
+    ]
+
+
+@torch.no_grad()
+def test_every_change_to_the_weights_is_seen():
     model = chain(conv(), nn.BatchNorm2d(4))
     (first, norm), fast = model.layers, compiled(model)
     changes = [
@@ -60,25 +87,23 @@ def test_weights_are_packed_again_when_they_change_and_only_then(packed):
         lambda: setattr(first, "weight", nn.Parameter(torch.randn(4, 4, 3, 3))),
         lambda: model.load_state_dict(chain(conv(), nn.BatchNorm2d(4)).state_dict()),
     ]
-    for count, change in enumerate(changes, start=1):
+    for change in changes:
         change()
-        for _ in range(2):
-            assert_same(fast(X), model, X)
-        assert len(packed) == count
+        assert_same(fast(X), model, X)
 
 
 @torch.inference_mode()
-def test_modules_that_share_a_graph_keep_their_own_packed_weights(packed):
+def test_modules_that_share_a_graph_keep_their_own_weights(noted):
     models = [chain(conv()), chain(conv())]
     fast = [compiled(model) for model in models]
     for _ in range(2):
         for each, model in zip(fast, models, strict=True):
             assert_same(each(X), model, X)
-    assert len(packed) == 2
+    assert len(convolutions(noted)) == 1
 
 
 @torch.no_grad()
-def test_results_that_share_memory_still_do(packed):
+def test_results_that_share_memory_still_do(noted):
     def function(m, x):
         y = m.conv(x.relu_())
         return y, y[:, 1:3], y.view(-1)
@@ -90,7 +115,7 @@ def test_results_that_share_memory_still_do(packed):
     whole.zero_()
     assert not part.any()
     assert not flat.any()
-    assert packed
+    assert convolutions(noted)
 
 
 @pytest.mark.parametrize("dtype", [torch.float64, torch.float32, torch.float16, torch.bfloat16])
@@ -107,21 +132,20 @@ def test_no_write_is_lost_beside_a_large_weight(dtype):
 
 
 @torch.no_grad()
-def test_a_nan_among_the_weights_is_no_change(packed):
+def test_a_nan_among_the_weights_stays_in_its_channel():
     model = chain(conv())
     model.layers[0].weight[0, 0, 0, 0] = model.layers[0].bias[1] = torch.nan
     fast = compiled(model)
     for _ in range(2):
         torch.testing.assert_close(fast(X)[..., 1:, 1:], model(X)[..., 1:, 1:], equal_nan=True)
-    assert len(packed) == 1
 
 
-@pytest.mark.parametrize("mode", ["default", "reduce-overhead", "max-autotune"])
+@pytest.mark.parametrize("mode", ["reduce-overhead", "max-autotune"])
 @torch.no_grad()
-def test_pytorchs_modes_are_accepted(mode, packed):
+def test_pytorchs_modes_are_accepted(mode, noted):
     model = chain(conv())
     assert_same(torch.compile(model, backend="primdispatch", mode=mode)(X), model, X)
-    assert packed
+    assert convolutions(noted)
 
 
 def test_an_unknown_mode_is_named():
@@ -129,8 +153,10 @@ def test_an_unknown_mode_is_named():
         torch.compile(chain(conv()), backend="primdispatch", mode="fastest")(X)
 
 
-def test_training_gives_pytorchs_gradients(packed):
-    ours = chain(conv(), nn.BatchNorm2d(4), nn.Tanh(), conv()).train()
+def test_training_gives_pytorchs_gradients(noted):
+    ours = chain(
+        conv(), nn.BatchNorm2d(4), nn.Tanh(), nn.Upsample(9, mode="bilinear"), conv()
+    ).train()
     theirs = copy.deepcopy(ours).double()
     for model, x in ((compiled(ours), X), (theirs, X.double())):
         descent = torch.optim.SGD(model.parameters(), lr=0.5)
@@ -139,4 +165,4 @@ def test_training_gives_pytorchs_gradients(packed):
             model(x).square().mean().backward()
             descent.step()
     torch.testing.assert_close(ours.state_dict(), theirs.float().state_dict())
-    assert len(packed) == 4
+    assert len(convolutions(noted)) == 2

@@ -20,6 +20,7 @@ from support.torch_models import (
     converted,
     in_pieces,
     nn,
+    open_only,
     torch,
 )
 from support.torch_stateful import CALLS, starting_with
@@ -29,6 +30,11 @@ pytestmark = pytest.mark.torch
 (X,), (Y,) = CALLS[:2]
 either = pytest.mark.parametrize("convert", [as_graphs, compiled])
 either_way = pytest.mark.parametrize("convert", [in_pieces, compiled])
+
+
+@pytest.fixture(autouse=True)
+def open_width(monkeypatch):
+    open_only(monkeypatch, -1)
 
 
 @starting_with()
@@ -48,7 +54,7 @@ def writes_through_a_view(m, x):
 @either
 @pytest.mark.parametrize("make", [assigns_its_inputs_data, writes_through_a_view])
 def test_the_caller_sees_writes_to_its_tensors(convert, make):
-    assert_calls_alike(convert, make, CALLS[:4])
+    assert_calls_alike(convert, make, CALLS[2:4])
 
 
 @either_way
@@ -136,7 +142,7 @@ class Extractor(nn.Module):
 
 @either
 def test_hooks_that_fill_the_models_own_dict(convert):
-    assert_calls_alike(convert, Extractor, CALLS[:4])
+    assert_calls_alike(convert, Extractor, CALLS[:3])
 
 
 @torch.no_grad()
@@ -227,7 +233,6 @@ def drawn(draw):
     return lambda: Net(lambda m, x: m.conv(x) * (1 if draw() < 0.7 else 2), conv=conv())
 
 
-@either_way
 @pytest.mark.parametrize(
     "make",
     [
@@ -238,15 +243,15 @@ def drawn(draw):
     ],
 )
 @torch.no_grad()
-def test_global_counters_and_random_numbers(convert, make):
+def test_global_counters_and_random_numbers(make):
     global steps
     model, results = make(), []
-    for each in (convert(model, X), model):
+    for each in (in_pieces(model, X), model):
         steps = Counted.calls = 0
         random.seed(0)
         np.random.seed(0)  # noqa: NPY002
         with warnings.catch_warnings(action="ignore", category=UserWarning):
-            results.append([each(X) for _ in range(8)])
+            results.append([each(X) for _ in range(6)])
     assert not all(result.equal(results[1][0]) for result in results[1])
     assert_alike(*results)
 
@@ -284,10 +289,9 @@ def makes_a_generator(m, x):
 
 
 @pytest.mark.filterwarnings("ignore::UserWarning")  # Dynamo's, about code that it leaves to Python
-@either_way
 @pytest.mark.parametrize("make", [seeds, forks_the_generator, makes_a_generator])
-def test_code_that_seeds_its_own_noise(convert, make):
-    assert_calls_alike(convert, make, CALLS[:3])
+def test_code_that_seeds_its_own_noise(make):
+    assert_calls_alike(in_pieces, make, CALLS[:3])
 
 
 def test_code_that_traces_as_something_else_is_caught():

@@ -11,8 +11,11 @@ from support.torch_models import (
     compiled,
     conv,
     converted,
+    convolutions,
+    left,
     nn,
-    reasons,
+    open_only,
+    side_by_side,
     torch,
 )
 
@@ -23,7 +26,8 @@ F = nn.functional
 
 
 @pytest.fixture(autouse=True)
-def seeded():
+def seeded_with_fixed_sizes(monkeypatch):
+    open_only(monkeypatch)
     torch.manual_seed(0)
 
 
@@ -34,11 +38,6 @@ def checked(model, *shape, **attr):
     fast = optimize(model, x, **({"max_isa": "numpy"} | attr))
     assert_same(fast(x), model, before)
     return fast
-
-
-def side_by_side(*branches):
-    """Many small cases in one export."""
-    return Net(lambda m, x: [branch(x) for branch in m.branches], branches=nn.ModuleList(branches))
 
 
 def after_conv(function, **parts):
@@ -82,28 +81,24 @@ def test_activations_and_arithmetic_are_fused():
             *(after_conv(function, scale=per_channel) for function in functions),
         )
     )
-    left = {op for layer in fast.explain().layers if not layer.impl for op in layer.operations}
-    assert left == {"select"}
+    assert not left(fast)
+    # An operand is scaled by itself, and one is neither for each channel nor for each result.
+    assert [each for each in converted(fast) if "conv2d" not in each] == ["sub", "add"]
 
 
-def test_what_a_post_op_cannot_say_stays_in_pytorch():
+def test_what_a_post_op_cannot_say_runs_by_itself():
     functions = [
         lambda m, y, x: x - y,
-        lambda m, y, x: torch.add(x, y, alpha=2),
         lambda m, y, x: y * y,
         lambda m, y, x: y + torch.stack([x, x]),
         lambda m, y, x: (y + x.double()).to(x.dtype),
         lambda m, y, x: torch.div(y, 0.5, rounding_mode="floor"),
-        lambda m, y, x: y.clamp(1, -1),
-        lambda m, y, x: y.clamp(min=x),
         lambda m, y, x: F.prelu(x, y.mean((0, 2, 3))),
-        lambda m, y, x: y * x.shape[-1],
         lambda m, y, x: y.relu() + y,
         lambda m, y, x: F.batch_norm(y, None, None, training=True),
-        lambda m, y, x: F.batch_norm(y, x[0, :, 0, 0], x[0, :, 0, 1].abs()),
     ]
     fast = checked(side_by_side(*map(after_conv, functions)))
-    assert converted(fast) == ["conv2d"] * len(functions)
+    assert convolutions(fast) == ["conv2d"] * len(functions)
 
 
 @pytest.mark.filterwarnings("ignore:Using padding='same' with even kernel")
@@ -130,7 +125,14 @@ def test_without_a_batch_axis_the_channels_come_first():
         chain(nn.Conv1d(4, 4, 3, padding=1), nn.PReLU(4)),
         chain(nn.Conv1d(4, 4, 3, padding=1), nn.ReLU(), nn.Conv1d(4, 4, 1)),
     )
-    assert converted(checked(model, 4, 4)) == ["conv1d", "conv1d", "conv1d relu", "conv1d"]
+    assert converted(checked(model, 4, 4)) == [
+        "conv1d",
+        "batch_norm",
+        "conv1d",
+        "prelu",
+        "conv1d relu",
+        "conv1d",
+    ]
 
 
 def test_a_residual_is_overwritten_only_when_nothing_needs_it():
@@ -138,13 +140,13 @@ def test_a_residual_is_overwritten_only_when_nothing_needs_it():
         return Net(lambda m, x: function(m, m.a(x), x), a=conv(), b=conv(), c=conv())
 
     cases = {
-        block(lambda m, r, x: m.c(m.b(r)) + r): True,
-        block(lambda m, r, x: torch.add(m.b(x), r, alpha=3) * x): True,
-        block(lambda m, r, x: m.b(r) + r): False,
-        block(lambda m, r, x: (m.b(x) + r) * r): False,
-        block(lambda m, r, x: (m.b(x) + r, r)): False,
-        block(lambda m, r, x: (r[:, 1:], m.b(x) + r)): False,
-        block(lambda m, r, x: m.c(r) * (m.b(x) + r).sin()): False,
+        block(lambda m, r, x: m.c(m.c(m.b(r)) + r)): True,
+        block(lambda m, r, x: m.c((m.b(x) + r) * x)): True,
+        block(lambda m, r, x: m.c(m.b(r) + r)): False,
+        block(lambda m, r, x: m.c((m.b(x) + r) * r)): False,
+        block(lambda m, r, x: (r.mT.tanh(), m.c(m.b(x) + r), r.tanh())): False,
+        block(lambda m, r, x: torch.cat([m.c(m.b(x) + r), r[:, 1:].tanh()], 1)): False,
+        block(lambda m, r, x: m.c(m.c(m.b(x) + r)) * r): False,
     }
     overwrites = dict.fromkeys(range(len(cases)), False)
     for layer in checked(side_by_side(*cases)).explain().layers:
@@ -207,7 +209,7 @@ def test_code_that_counts_on_the_order_in_memory():
         lambda m, y, x: y.chunk(2, dim=1),
         lambda m, y, x: y.max(dim=1).values,
     ]
-    assert len(converted(checked(side_by_side(*map(after_conv, functions))))) == len(functions)
+    assert len(convolutions(checked(side_by_side(*map(after_conv, functions))))) == len(functions)
 
 
 @pytest.mark.filterwarnings("ignore::FutureWarning", "ignore:The tensor attribute")
@@ -223,22 +225,6 @@ def test_weights_that_are_computed_from_parameters():
         fast = optimize(each, x, max_isa="numpy")
         assert_same(fast(x), new, x)
         assert converted(fast) == ["conv2d batch_norm"]
-
-
-def test_each_convolution_that_stays_has_its_reason():
-    def function(m, x):
-        return (
-            F.conv2d(x, x[:, :, :3, :3]),
-            F.conv2d(x, m.conv.weight, stride=x.shape[-1] // 3),
-            F.conv2d(x * 1j, m.conv.weight * 1j).real,
-        )
-
-    fast = checked(side_by_side(Net(function, conv=conv())))
-    weights, stride, dtype = reasons(fast)
-    assert "weights" in weights
-    assert "stride" in stride
-    assert "complex64" in dtype
-    assert dtype in str(fast.explain())
 
 
 @pytest.mark.parametrize(
@@ -269,3 +255,19 @@ def test_folded_weights_may_lie_outside_half_precision(convert, weight, variance
         model, x = nn.Sequential(layer, norm).eval(), torch.rand(1, 4, 5, 5).half() * pixel
         wanted = copy.deepcopy(model).double()(x.double())
         torch.testing.assert_close(convert(model, x)(x).double(), wanted, rtol=2e-3, atol=1e-7)
+
+
+def test_a_transformer_block_is_fused_whole():
+    def block(m, x):
+        q, k, v = m.qkv(m.norm(x)).unflatten(-1, (3, 2, 4)).permute(2, 0, 3, 1, 4)
+        mixed = (q @ k.mT / 2).softmax(-1) @ v
+        x = x + m.out(mixed.transpose(1, 2).flatten(2))
+        x = x * torch.rsqrt(x.pow(2).mean(-1, keepdim=True) + 1e-6)
+        return F.gelu(m.out(x))
+
+    model = Net(block, norm=nn.LayerNorm(8), qkv=nn.Linear(8, 24), out=nn.Linear(8, 8))
+    fast = checked(model, 2, 5, 8, max_isa=None)
+    assert [" ".join(layer.operations) for layer in fast.explain().layers] == [
+        *("layer_norm", "linear", "matmul div softmax matmul", "linear add"),
+        *("pow mean add rsqrt mul", "linear gelu"),
+    ]

@@ -9,10 +9,23 @@ from collections import namedtuple
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-from support.torch_models import Net, assert_same, chain, conv, converted, nn, reasons, torch
+from support.torch_models import (
+    Net,
+    assert_same,
+    chain,
+    conv,
+    converted,
+    convolutions,
+    left,
+    nn,
+    noted_exports,
+    torch,
+)
 
 import primdispatch as pdx
-from primdispatch.torch import layer, optimize, optimized
+from primdispatch.graph.network import Network
+from primdispatch.torch import optimize, optimized
+from primdispatch.torch.capture import captures
 
 pytestmark = pytest.mark.torch
 
@@ -27,15 +40,7 @@ def seeded():
 
 @pytest.fixture
 def exports(monkeypatch):
-    """The programs that PyTorch exported."""
-    programs, export = [], torch.export.export
-
-    def counted(*args, **kwargs):
-        programs.append(export(*args, **kwargs))
-        return programs[-1]
-
-    monkeypatch.setattr(torch.export, "export", counted)
-    return programs
+    return noted_exports(monkeypatch)
 
 
 def small():
@@ -67,15 +72,15 @@ def test_other_sizes_need_an_export_only_when_a_guard_fails(exports):
         assert len(exports) == count
 
 
-def test_a_model_that_fixes_its_sizes_is_exported_for_each(exports):
+def test_a_model_that_fixes_its_sizes_is_exported_for_each(exports, monkeypatch):
+    monkeypatch.setattr(captures, "_GRAPHS_KEPT", 3)
     model = Net(lambda m, x: m.conv(x) * {n: n / 2 for n in range(99)}[x.shape[-1]], conv=conv())
     fast, wider = optimize(model, X, max_isa="numpy"), torch.randn(1, 4, 6, 8)
     for x in (wider, X, wider):
         assert_same(fast(x), model, x)
     assert len(exports) == 2
-    for width in range(9, 23):
-        fast(torch.randn(1, 4, 6, width))
-    with pytest.warns(pdx.PerformanceWarning, match="exported over 16 times"):
+    fast(torch.randn(1, 4, 6, 9))
+    with pytest.warns(pdx.PerformanceWarning, match="exported over 3 times"):
         fast(torch.randn(1, 4, 6, 23))
 
 
@@ -98,18 +103,19 @@ def test_an_argument_may_be_given_by_name_or_by_place(exports):
 
 
 def test_channels_last_tensors_are_not_copied(monkeypatch):
-    addresses, run = [], layer.Layer.run
+    addresses, call = [], Network.__call__
 
-    def spy(self, weights, src, *operands):
-        result = run(self, weights, src, *operands)
-        addresses.extend([src.ctypes.data, result.ctypes.data])
-        return result
+    def spy(self, src):
+        (result,) = call(self, src)
+        addresses[:] = src.ctypes.data, result.ctypes.data
+        return [result]
 
-    monkeypatch.setattr(layer.Layer, "run", spy)
+    monkeypatch.setattr(Network, "__call__", spy)
     model, x = chain(conv(), conv()), X.contiguous(memory_format=torch.channels_last)
-    y = optimize(model, x, max_isa="numpy")(x)
-    first_src, first_result, second_src, second_result = addresses[-4:]
-    assert (first_src, second_src, second_result) == (x.data_ptr(), first_result, y.data_ptr())
+    fast = optimize(model, x, max_isa="numpy")
+    y = fast(x)
+    assert addresses == [x.data_ptr(), y.data_ptr()]
+    assert [layer.operations for layer in fast.explain().layers] == [("conv2d",)] * 2
     assert y.is_contiguous(memory_format=torch.channels_last)
     assert_same(y, model, x)
 
@@ -133,7 +139,7 @@ def test_a_model_that_changes_its_input_and_its_state():
         assert_same(fast(ours), model, theirs)
         model(theirs)
         assert ours.equal(theirs)
-    assert converted(fast) == ["conv2d", "conv2d"]
+    assert convolutions(fast) == ["conv2d", "conv2d"]
 
 
 def test_a_model_that_cannot_be_exported_runs_in_pieces():
@@ -146,7 +152,7 @@ def test_a_model_that_cannot_be_exported_runs_in_pieces():
         fast = optimize(model, X.abs(), max_isa="numpy")
     for x, layers in ((X.abs(), 2), (-X.abs(), 1)):
         assert_same(fast(x), model, x)
-        assert converted(fast) == ["convolution relu", "convolution"][:layers]
+        assert convolutions(fast) == ["convolution relu", "convolution"][:layers]
     assert "in pieces" in str(fast.explain())
 
 
@@ -155,7 +161,7 @@ def test_autocast_is_left_to_pytorch():
     fast = optimize(model, X, max_isa="numpy")
     with torch.autocast("cpu"):
         torch.testing.assert_close(fast(X), model(X))
-    assert "autocast" in reasons(fast)[0]
+    assert left(fast) == [("conv2d", "PyTorch: its types differ, as under autocast")]
 
 
 class TestOneModule:
@@ -175,7 +181,13 @@ class TestOneModule:
         fast(X)
         (first,) = fast.explain().layers
         assert (first.name, first.impl) == ("layers.0", first.report.chosen)
-        assert str(fast.explain()).splitlines()[1].split()[::4] == ["layers.0", first.impl]
+        assert str(fast.explain()).splitlines()[1].split()[::5] == ["layers.0", first.impl]
+
+    def test_profile_measures_the_same_rows(self, fast):
+        (row,) = fast.profile(torch.randn(2, 4, 9, 9)).layers
+        assert (row.name, row.shape, row.share) == ("layers.0", (2, 4, 9, 9), 1)
+        assert row.is_measured
+        assert 0 < row.seconds < 1
 
     def test_results_are_ordinary_tensors_of_their_own(self, model, fast):
         first = fast(X)

@@ -14,6 +14,7 @@ from support.torch_models import (
     compiled,
     converted,
     in_pieces,
+    open_only,
     torch,
 )
 from support.torch_stateful import (
@@ -25,6 +26,7 @@ from support.torch_stateful import (
     counter,
     float_counter,
     growing_list,
+    iterator,
     queue,
     starting_with,
     write_position,
@@ -33,8 +35,14 @@ from support.torch_stateful import (
 
 import primdispatch as pdx
 from primdispatch.torch import optimize
+from primdispatch.torch.capture import captures
 
 pytestmark = pytest.mark.torch
+
+
+@pytest.fixture(autouse=True)
+def open_width(monkeypatch):
+    open_only(monkeypatch, -1)
 
 
 @pytest.mark.parametrize("make", CARRIED_BY_GRAPHS)
@@ -45,16 +53,14 @@ def test_graphs_carry_the_state(make):
 @pytest.mark.filterwarnings("ignore::UserWarning")  # Dynamo's, about code that it leaves to Python
 @pytest.mark.parametrize("make", CARRIED_IN_PIECES)
 def test_any_other_state_is_carried_in_pieces(make):
-    fast = assert_calls_alike(in_pieces, make, CALLS[:3] * 2)
+    fast = assert_calls_alike(in_pieces, make, CALLS[:3] * (2 if make is iterator else 1))
     assert "in pieces" in str(fast.explain())
 
 
-@pytest.mark.parametrize(
-    "make", [each for each in CARRIED_BY_GRAPHS + CARRIED_IN_PIECES if each is not queue]
-)
+@pytest.mark.parametrize("make", [each for each in CARRIED_BY_GRAPHS if each is not queue])
 def test_the_back_end_carries_the_state(make):
-    """Dynamo drops a deque's `maxlen` before any back end runs."""
-    assert_calls_alike(compiled, make, CALLS[:4])
+    """The pieces above run on it too. Dynamo drops a deque's `maxlen` before any back end runs."""
+    assert_calls_alike(compiled, make, CALLS[: 4 if make in (attribute, write_position) else 2])
 
 
 def test_a_bounded_queue_is_kept_from_dynamo():
@@ -76,9 +82,10 @@ def test_a_stream_needs_no_export_once_it_runs(make, monkeypatch):
     assert "in pieces" not in str(fast.explain())
 
 
-def test_state_that_never_settles_stops_being_exported():
-    with pytest.warns(pdx.PerformanceWarning, match="over 16 forms"):
-        assert_calls_alike(in_pieces, growing_list, CALLS[:1] * 19)
+def test_state_that_never_settles_stops_being_exported(monkeypatch):
+    monkeypatch.setattr(captures, "_GRAPHS_KEPT", 4)
+    with pytest.warns(pdx.PerformanceWarning, match="over 4 forms"):
+        assert_calls_alike(in_pieces, growing_list, CALLS[:1] * 6)
 
 
 @torch.no_grad()

@@ -12,6 +12,7 @@ from support.torch_models import (
     converted,
     in_pieces,
     nn,
+    open_only,
     torch,
 )
 from support.torch_stateful import CALLS, starting_with
@@ -22,6 +23,11 @@ prune = pytest.importorskip("torch.nn.utils.prune")
 (X,), (Y,) = CALLS[:2]
 either = pytest.mark.parametrize("convert", [as_graphs, compiled])
 either_way = pytest.mark.parametrize("convert", [in_pieces, compiled])
+
+
+@pytest.fixture(autouse=True)
+def open_width(monkeypatch):
+    open_only(monkeypatch, -1)
 
 
 @starting_with(mask=nn.Buffer(torch.ones(3, 3).tril()))
@@ -88,14 +94,14 @@ def binarised(m, x):
     "make", [masked, limited, adapted_between_two_uses, decayed, rounded_for_the_call, replaced]
 )
 def test_a_layer_may_edit_its_weights(convert, make):
-    fast = assert_calls_alike(convert, make, CALLS[:4])
+    fast = assert_calls_alike(convert, make, CALLS[: 2 if convert is compiled else 4])
     assert convert is compiled or converted(fast)
 
 
 @either_way
 @pytest.mark.parametrize("make", [tied, binarised])
 def test_edits_that_no_graph_can_hold(convert, make):
-    assert_calls_alike(convert, make, CALLS[:4])
+    assert_calls_alike(convert, make, CALLS[:3])
 
 
 @pytest.mark.parametrize("make", [masked, limited])

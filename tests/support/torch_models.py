@@ -1,7 +1,9 @@
 """What the tests of the PyTorch adapter share. Their oracle is eager PyTorch in float64."""
 
 import copy
+import gc
 import logging
+import types
 import warnings
 
 import pytest
@@ -10,11 +12,16 @@ torch = pytest.importorskip("torch")
 nn = torch.nn
 
 from primdispatch import PerformanceWarning  # noqa: E402
+from primdispatch.graph.explanation import Explanation  # noqa: E402
+from primdispatch.runtime.binding import Binding  # noqa: E402
+from primdispatch.torch import compiled as back_end  # noqa: E402
 from primdispatch.torch import optimize  # noqa: E402
+from primdispatch.torch.capture import trace  # noqa: E402
 
 # pytest gives a handler to each log that does not propagate, which turns on this slow one.
 _trace_log = logging.getLogger("torch.__trace")
 _trace_log.propagate = _trace_log.disabled = True
+gc.freeze()  # walking PyTorch's million objects took a tenth of these tests' time
 
 
 class Net(nn.Module):
@@ -93,10 +100,9 @@ def assert_alike(ours, eager, tolerance=2e-5):
         if not torch.is_tensor(want):
             assert got == want
             continue
-        largest = float(want.abs().max()) if want.numel() else 0
-        torch.testing.assert_close(
-            got, want, rtol=0, atol=tolerance * largest, msg=lambda m, i=index: f"leaf {i}: {m}"
-        )
+        largest = float((want * 1).abs().nan_to_num(0, 0).max()) if want.numel() else 0
+        bounds = {"rtol": 0, "atol": tolerance * largest, "equal_nan": True}
+        torch.testing.assert_close(got, want, **bounds, msg=lambda m, i=index: f"leaf {i}: {m}")
         assert got.is_contiguous() or not want.is_contiguous(), f"leaf {index}"
 
 
@@ -126,11 +132,63 @@ def assert_calls_alike(convert, make, calls, tolerance=2e-5):
 
 
 def converted(optimized):
-    """The operations of each layer that is ours."""
-    return [" ".join(layer.operations) for layer in optimized.explain().layers if layer.impl]
+    """The operations of each layer that is ours, apart from copies."""
+    layers = (layer for layer in optimized.explain().layers if layer.operations != ("copy",))
+    return [" ".join(layer.operations) for layer in layers if layer.impl]
 
 
-def reasons(optimized):
-    """Why convolutions stay in PyTorch."""
+def convolutions(optimized):
+    return [operations for operations in converted(optimized) if "conv" in operations]
+
+
+def left(optimized):
+    """The operations that stay in PyTorch, each with its reason."""
     layers = optimized.explain().layers
-    return [each.reason for each in layers if not each.impl and "conv2d" in each.operations]
+    return [(*layer.operations, layer.reason) for layer in layers if not layer.impl]
+
+
+def side_by_side(*branches):
+    """Many small cases in one export."""
+    return Net(_through_each, branches=nn.ModuleList(branches))
+
+
+def _through_each(net, *inputs):
+    return [branch(*inputs) for branch in net.branches]
+
+
+def rows_of_the_back_end(monkeypatch):
+    """From now on the back end's graphs are noted. The result explains their latest calls."""
+    graphs, convert = [], back_end.Converted
+    monkeypatch.setattr(back_end, "Converted", lambda *a: graphs.append(convert(*a)) or graphs[-1])
+    return types.SimpleNamespace(
+        explain=lambda: Explanation.of(row for graph in graphs for row in graph.explain())
+    )
+
+
+def noted_exports(monkeypatch):
+    """The programs that PyTorch exports from now on."""
+    programs, export = [], torch.export.export
+
+    def counted(*args, **kwargs):
+        programs.append(export(*args, **kwargs))
+        return programs[-1]
+
+    monkeypatch.setattr(torch.export, "export", counted)
+    return programs
+
+
+def noted_packing(monkeypatch):
+    """The shapes of the weights that are packed from now on, to be kept."""
+    shapes, pack = [], Binding.packed
+    monkeypatch.setattr(Binding, "packed", lambda self, w: shapes.append(w.shape) or pack(self, w))
+    return shapes
+
+
+def open_only(monkeypatch, *axes):
+    """Exports leave only these axes of the inputs open, which makes them several times as quick."""
+    own = trace._open_axes
+    monkeypatch.setattr(
+        trace,
+        "_open_axes",
+        lambda x: {a: torch.export.Dim.AUTO for a in own(x) if {a, a - x.ndim} & set(axes)},
+    )

@@ -8,8 +8,17 @@ is then traced, and the graph must repeat the trial. `Captures` keeps the graphs
 from primdispatch.torch.capture.captures import Captures
 from primdispatch.torch.capture.copies import copied
 from primdispatch.torch.capture.graph import Run
-from primdispatch.torch.capture.snapshot import MISSING
+from primdispatch.torch.capture.snapshot import MISSING, Snapshot
 from primdispatch.torch.capture.state import Uncapturable
-from primdispatch.torch.capture.trees import cloned
+from primdispatch.torch.capture.trees import cloned, is_graph_input
 
-__all__ = ["MISSING", "Captures", "Run", "Uncapturable", "cloned", "copied"]
+__all__ = [
+    "MISSING",
+    "Captures",
+    "Run",
+    "Snapshot",
+    "Uncapturable",
+    "cloned",
+    "copied",
+    "is_graph_input",
+]

@@ -1,26 +1,31 @@
 """All the graphs of one model: picking one for a call, and capturing another."""
 
+import operator
 import warnings
 from typing import Any
 
 from primdispatch import PerformanceWarning
 from primdispatch.host.lru import ByteLru, Lock, fork_safe_lock
 from primdispatch.torch.capture.graph import Converter, Graph
+from primdispatch.torch.capture.patience import Intricate
 from primdispatch.torch.capture.snapshot import Snapshot
 from primdispatch.torch.capture.state import State, Uncapturable
 from primdispatch.torch.capture.trace import Traced
-from primdispatch.torch.capture.trees import Inputs, cloned, numbers
+from primdispatch.torch.capture.trees import Inputs, cloned, flat_call, numbers
 from primdispatch.torch.capture.trial import Outcome, Trial, slot_of
+from primdispatch.torch.capture.watch import Watches
 
 _GRAPHS_KEPT = 16
 _SIZES_KEPT = 1024  # whose guards need not be evaluated again
+_CHANGES_FOLLOWED = 8  # from outside its calls; each costs an export
 _REHEARSALS = 3  # one may install hooks, one starts the state, and one continues it
 _tracing = fork_safe_lock()  # PyTorch traces by patching its own globals
 
 
 class Captures:
-    """It is called like its model, which nothing else may change, under `torch.no_grad()`.
+    """It is called like its model, under `torch.no_grad()`.
 
+    Whoever else may change the model must hold `lock`, and first tell `watches`.
     Once it has raised `Uncapturable` it always does, and the caller must run the model itself.
     """
 
@@ -29,23 +34,33 @@ class Captures:
         self._state = State()
         self._graphs: list[Graph] = []
         self._accepted: ByteLru[Graph] = ByteLru(_SIZES_KEPT)
-        self._just_installed_hooks = False
+        self._just_installed_hooks, self._changes = False, 0
+        self._opens_sizes = True
         self._refusal: str | None = None
         self.has_bounded_deque = False  # in any trial so far
         self.lock = Lock()  # held while the model changes
+        self.watches = Watches(model, self._state)
 
     def __call__(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         try:
+            if self.watches.may_have_changed():
+                self._follow_changes()
+            key, tensors = flat_call(args, kwargs)
+            if graph := self._accepted.get(key):
+                return graph(tensors, tensors)[0]
             if not self._state.slots:
                 inputs = Inputs(args, kwargs, self._state)
                 if (graph := self._find(inputs)) and not self._state.slots:
-                    return graph(inputs)[0]
+                    if key and all(map(operator.is_, tensors, inputs.dense)):
+                        self._remember(key, graph)
+                    return graph(inputs.given, inputs.dense)[0]
             with self.lock:
                 return self._call_in_turn(args, kwargs)
         except Uncapturable as refusal:
             with self.lock:
                 self._refusal, self._model, self._state = str(refusal), None, State()
                 self._forget()
+                self.watches.stop()
             raise
 
     def rehearse(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
@@ -65,11 +80,21 @@ class Captures:
                 break
         start.restore()
 
+    def _follow_changes(self) -> None:
+        with self.lock:
+            if self.watches.have_changed():
+                self._forget()
+                self._changes += 1
+                if self._changes > _CHANGES_FOLLOWED:
+                    raise Uncapturable(
+                        f"its attributes were changed over {_CHANGES_FOLLOWED} times"
+                    )
+
     def _call_in_turn(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if self._refusal:
             raise Uncapturable(self._refusal)
         while not (graph := self._find(inputs := Inputs(args, kwargs, self._state))):
-            with _tracing:
+            with _tracing, self.watches.paused():
                 trial = Trial(self._model, args, kwargs)
                 self.has_bounded_deque |= trial.has_bounded_deque
                 is_first = not self._just_installed_hooks
@@ -78,7 +103,7 @@ class Captures:
                     self._forget()
                     return trial.result
                 self._capture(trial, args, kwargs)
-        result, state = graph(inputs)
+        result, state = graph(inputs.given, inputs.dense)
         self._state.write(state)
         return result
 
@@ -88,9 +113,14 @@ class Captures:
             return graph
         for graph in self._graphs:
             if graph.kind == kind and graph.accepts(sizes):
-                self._accepted.put(key, graph, 1)
+                self._remember(key, graph)
                 return graph
         return None
+
+    def _remember(self, key: Any, graph: Graph) -> None:
+        accepted = self._accepted  # read first: if another thread forgets the graph, this goes too
+        if graph in self._graphs:
+            accepted.put(key, graph, 1)
 
     def _capture(self, trial: Trial, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         """Undoes the trial. Then there is a graph for it, or more state is known."""
@@ -107,9 +137,10 @@ class Captures:
         trial.undo()
         inputs = Inputs(args, kwargs, self._state)
         try:
-            self._trace(trial, inputs, eager, open_sizes=True)
-        except Uncapturable:
+            self._trace(trial, inputs, eager, open_sizes=self._opens_sizes)
+        except Uncapturable as refusal:
             # Some code needs real integers. The guards then ask for these very ones.
+            self._opens_sizes &= not isinstance(refusal, Intricate)
             self._trace(trial, inputs, eager, open_sizes=False)
 
     def _trace(self, trial: Trial, inputs: Inputs, eager: Outcome, open_sizes: bool) -> None:
@@ -133,7 +164,7 @@ class Captures:
         self._graphs = [*self._graphs, graph]  # a new list: other threads may be reading the old
         if len(self._graphs) > _GRAPHS_KEPT:
             self._graphs = self._graphs[1:]
-            self._accepted.clear()
+            self._accepted = ByteLru(_SIZES_KEPT)
             message = (
                 f"the model was exported over {_GRAPHS_KEPT} times: it fixes its inputs' sizes, "
                 "or takes a changing number that could be a tensor"
@@ -142,4 +173,4 @@ class Captures:
 
     def _forget(self) -> None:
         self._graphs = []
-        self._accepted.clear()
+        self._accepted = ByteLru(_SIZES_KEPT)

@@ -10,13 +10,14 @@ from torch.fx import CodeGen, GraphModule, Interpreter, Node
 from primdispatch.torch.capture.snapshot import storage_of
 from primdispatch.torch.capture.state import Uncapturable
 from primdispatch.torch.capture.trace import Traced
-from primdispatch.torch.capture.trees import Inputs, cloned, numbers
+from primdispatch.torch.capture.trees import Inputs, Outline, cloned, numbers
 from primdispatch.torch.capture.trial import Outcome
 from primdispatch.torch.memory import Order, order_of, stored_as
 
 Run = Callable[..., Sequence[Any]]
-# It gets a graph whose attributes never change, and those of its inputs that are the model's state.
-Converter = Callable[[GraphModule, list[Node]], Run]
+Converter = Callable[[GraphModule], Run]  # the graph's attributes never change
+
+_ONE_TENSOR, _ = Outline.split((torch.empty(0), []), torch.is_tensor)  # and no state
 
 
 class Graph:
@@ -28,11 +29,11 @@ class Graph:
         self.kind = inputs.kind
         self._outline, self._passed_on = function.outline, function.passed_on
         self._reassigned = function.reassigned
+        self._gives_one_tensor = self._outline == _ONE_TENSOR
         self._module = program.module(check_guards=False)
         self._module.graph.set_codegen(CodeGen())  # flat arguments and results
         self._module.recompile()
         placeholders = self._module.graph.find_nodes(op="placeholder")
-        self._state = placeholders[inputs.first_of_state :]
         self.accepts = _guard(numbers([node.meta["val"] for node in placeholders]))
         self._reordered: dict[int, Order] = {}
 
@@ -49,7 +50,7 @@ class Graph:
         """Raises `Uncapturable` unless the graph repeats the trial of these inputs."""
         if not self.accepts(numbers(inputs.dense)):
             raise Uncapturable("its traced graph refuses the inputs that it was traced on")
-        self._check_apart(inputs)
+        self._check_apart(inputs.given, inputs.dense)
         copies = cloned(inputs.dense)
         with torch.random.fork_rng(devices=[]):
             torch.set_rng_state(seed)
@@ -68,13 +69,13 @@ class Graph:
         }
 
     def convert(self, converter: Converter) -> None:
-        self._run = converter(self._module, self._state)
+        self._run = converter(self._module)
 
-    def __call__(self, inputs: Inputs) -> tuple[Any, list[Any]]:
-        """The model's result and its new state."""
+    def __call__(self, given: list[Any], dense: list[Any]) -> tuple[Any, list[Any]]:
+        """The model's result and its new state, for those two lists of `Inputs`."""
         if self._written or self._reassigned:
-            self._check_apart(inputs)
-        return self._filled(list(self._run(*inputs.dense)), inputs.given)
+            self._check_apart(given, dense)
+        return self._filled(list(self._run(*dense)), given)
 
     def _filled(self, results: list[Any], given: list[Any]) -> tuple[Any, list[Any]]:
         for at in reversed(self._reassigned):
@@ -83,15 +84,17 @@ class Graph:
             results[at] = stored_as(results[at], order)
         for at, source in self._passed_on.items():
             results[at] = given[source]
+        if self._gives_one_tensor:  # the usual case, without the cost of PyTorch's trees
+            return results[0], []
         result, state = self._outline.filled(results)
         return result, state
 
-    def _check_apart(self, inputs: Inputs) -> None:
+    def _check_apart(self, given: list[Any], dense: list[Any]) -> None:
         """A graph writes to its inputs last, so a second view of one would miss the write."""
-        memory = list(map(storage_of, inputs.given))
+        memory = list(map(storage_of, given))
         for at in (*self._written, *self._reassigned):
             shared = memory.count(memory[at]) > 1 or memory[at] in self._constant_memory
-            if memory[at] and (shared or inputs.given[at] is not inputs.dense[at]):
+            if memory[at] and (shared or given[at] is not dense[at]):
                 raise Uncapturable("it writes to a tensor that shares its memory with another")
 
 

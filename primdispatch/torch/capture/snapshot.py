@@ -56,14 +56,14 @@ class _Saved(NamedTuple):
     @classmethod
     def of(cls, place: Place) -> "_Saved":
         tensor = place.value
-        return cls(tensor.detach(), _version(tensor), tensor.clone() if place.owned else None)
+        return cls(tensor.detach(), version_of(tensor), tensor.clone() if place.owned else None)
 
     def is_moved(self, tensor: Any) -> bool:
         return _where(tensor) != _where(self.view)
 
     def is_written(self) -> bool:
         """Values count too: NumPy and batch norm's statistics write without a new version."""
-        if _version(self.view) != self.version:
+        if version_of(self.view) != self.version:
             return True
         return self.values is not None and not _bits(self.view).equal(_bits(self.values))
 
@@ -76,14 +76,14 @@ class Snapshot:
         self._tensors = {
             place: _Saved.of(place) for place in self.places.values() if _is_plain(place.value)
         }
-        self._contents = {place: _hidden_content(place.value) for place in self.places.values()}
+        self._contents = {place: hidden_content(place.value) for place in self.places.values()}
 
     def assigned(self) -> Iterator[Change]:
         """The attributes, items and variables that refer to something else now."""
         for place in self.places.values():
             before, now = place.held, held_by(place.value)
             for key in before | now:
-                if not _is_same(before.get(key, MISSING), now.get(key, MISSING)):
+                if not is_same(before.get(key, MISSING), now.get(key, MISSING)):
                     yield Change(place, key)
             if list(before) != list(now) and before.keys() == now.keys():
                 yield Change(place, next(iter(now)))  # the order of a dict
@@ -105,7 +105,7 @@ class Snapshot:
     def advanced(self) -> Iterator[Place]:
         """The arrays, sets, iterators and random generators whose content is another now."""
         for place, before in self._contents.items():
-            if before != _hidden_content(place.value):
+            if before != hidden_content(place.value):
                 yield place
 
     def restore_containers(self) -> None:
@@ -138,7 +138,7 @@ def storage_of(tensor: Any) -> int:
     return int(tensor.untyped_storage().data_ptr()) if _is_plain(tensor) else 0
 
 
-def _is_same(old: Any, new: Any) -> bool:
+def is_same(old: Any, new: Any) -> bool:
     return old is new or (isinstance(old, SCALARS) and type(old) is type(new) and old == new)
 
 
@@ -153,7 +153,7 @@ def _where(tensor: Any) -> tuple[Any, ...]:
     return tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.dtype
 
 
-def _version(tensor: Any) -> int | None:
+def version_of(tensor: Any) -> int | None:
     return None if tensor.is_inference() else int(tensor._version)
 
 
@@ -161,7 +161,7 @@ def _bits(tensor: Any) -> Any:
     return bits(dense(tensor.resolve_conj().resolve_neg()))
 
 
-def _hidden_content(value: Any) -> Any:
+def hidden_content(value: Any) -> Any:
     """A digest of what an object holds out of `held_by`'s sight."""
     if isinstance(value, np.ndarray | bytearray):
         return zlib.crc32(np.asarray(value).tobytes())

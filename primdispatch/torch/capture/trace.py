@@ -8,24 +8,16 @@ import torch
 from torch.fx import Node
 
 from primdispatch.torch.capture.data_attribute import TracedWrites
+from primdispatch.torch.capture.patience import Patience
 from primdispatch.torch.capture.snapshot import Change
 from primdispatch.torch.capture.state import State
 from primdispatch.torch.capture.trees import SYMBOLS, Inputs, Outline, flatten
 from primdispatch.torch.capture.trial import Trial
 from primdispatch.torch.memory import order_of, stored_as
-from primdispatch.torch.nodes import (
-    CONVOLUTIONS,
-    is_idle_dropout,
-    keeping_unused_draws,
-    may_alias,
-    mutates,
-    operation,
-    schema,
-)
+from primdispatch.torch.nodes import is_idle_dropout, writes_to_shared
+from primdispatch.torch.tracing import as_in_eager
 
 _OPEN = torch.export.Dim.AUTO
-# Like the pointwise operators, these never give an argument's memory.
-_ALLOCATE = {"batch_norm", "group_norm", "layer_norm", "linear", "cat", *CONVOLUTIONS}
 
 
 class Traced(torch.nn.Module):  # type: ignore[misc]
@@ -46,7 +38,7 @@ class Traced(torch.nn.Module):  # type: ignore[misc]
         before = state.read()
         state.write(inputs.state.filled(given[inputs.first_of_state :]))
         try:
-            with writes if self._trial.uses_data else contextlib.nullcontext():
+            with Patience(), writes if self._trial.uses_data else contextlib.nullcontext():
                 after = self.model(*args, **kwargs), state.read()
         finally:
             state.write(before)
@@ -76,7 +68,7 @@ class Traced(torch.nn.Module):  # type: ignore[misc]
                 )
         finally:
             self._trial.before.restore_containers()
-        if all(map(_changes_nothing_shared, program.graph.nodes)):
+        if not any(map(_may_write_to_shared, program.graph.nodes)):
             return program
         return _without_mutation(program)
 
@@ -103,22 +95,10 @@ def _without_mutation(program: Any) -> Any:
     for node in filter(is_idle_dropout, program.graph.nodes):
         node.target, node.args, node.kwargs = torch.ops.aten.alias.default, node.args[:1], {}
     program.graph_module.recompile()
-    with warnings.catch_warnings(), keeping_unused_draws():
+    with warnings.catch_warnings(), as_in_eager():
         warnings.filterwarnings("ignore", ".*LeafSpec", FutureWarning)  # PyTorch's, about itself
         return program.run_decompositions({})
 
 
-def _changes_nothing_shared(node: Node) -> bool:
-    """True of the usual `out += identity` and `ReLU(inplace=True)`: nobody else has the tensor."""
-    if not mutates(node):
-        return not isinstance(node.target, torch._ops.HigherOrderOperator)
-    written = [a.alias_info is not None and a.alias_info.is_write for a in schema(node).arguments]
-    target = node.args[0]
-    if written.count(True) > 1 or not written[0] or not isinstance(target, Node):
-        return False
-    if len(target.users) > 1 or not operation(target):
-        return False
-    return mutates(target) or (
-        not may_alias(target)
-        and (operation(target) in _ALLOCATE or torch.Tag.pointwise in target.target.tags)
-    )
+def _may_write_to_shared(node: Node) -> bool:
+    return writes_to_shared(node) or isinstance(node.target, torch._ops.HigherOrderOperator)

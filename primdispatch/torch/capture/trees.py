@@ -43,6 +43,10 @@ def is_plain(leaf: Any) -> bool:
     return isinstance(leaf, (torch.Tensor, *SCALARS, enum.Enum))
 
 
+def is_graph_input(tree: Any) -> bool:
+    return all(map(is_plain, flatten(tree)[0]))
+
+
 class Outline(NamedTuple):
     """Nested containers without their variable leaves."""
 
@@ -82,10 +86,27 @@ class Inputs:
     @property
     def kind(self) -> Hashable:
         """All that a trace may depend on, but for `numbers`."""
-        autocast = torch.is_autocast_enabled("cpu") and torch.get_autocast_dtype("cpu")
         outlines = ((each.structure, repr(each.fixed)) for each in (self.arguments, self.state))
         forms = (torch.is_tensor(x) and (x.dtype, x.device, order_of(x)) for x in self.dense)
-        return autocast, *outlines, *forms
+        return _autocast(), *outlines, *forms
+
+
+def flat_call(args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Hashable, list[Any]]:
+    """A quick form of `Inputs`, for calls with no containers: a key or None, and the tensors."""
+    key, tensors = [_autocast(), *kwargs], []
+    for value in (*args, *kwargs.values()):
+        if type(value) is torch.Tensor and value.layout is torch.strided and not value.is_nested:
+            key.append((value.shape, value.stride(), value.dtype, value.device))
+            tensors.append(value)
+        elif type(value) in SCALARS:
+            key.append((repr(value),))
+        else:
+            return None, []
+    return tuple(key), tensors
+
+
+def _autocast() -> Any:
+    return torch.is_autocast_enabled("cpu") and torch.get_autocast_dtype("cpu")
 
 
 def numbers(values: Sequence[Any]) -> tuple[Any, ...]:

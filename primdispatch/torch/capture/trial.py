@@ -39,7 +39,7 @@ class Trial:
             raise
         self.uses_data = watch.uses_data
         self._after = reach(model=model, arguments=(args, kwargs))
-        derived = set(_derived_weights(self.before))
+        derived = set(derived_weights(self.before.places))
         self._assigned = [
             change
             for change in self.before.assigned()
@@ -160,9 +160,9 @@ def _holds_hooks(place: Place) -> bool:
     return isinstance(place.key, str) and place.key.startswith(("_forward_hooks", "_forward_pre"))
 
 
-def _derived_weights(snapshot: Snapshot) -> Iterator[tuple[int, str]]:
+def derived_weights(places: dict[int, Place]) -> Iterator[tuple[int, str]]:
     """PyTorch's hooks assign these before each use, so they carry nothing from call to call."""
-    for place in snapshot.places.values():
+    for place in places.values():
         if isinstance(place.value, torch.nn.Module):
             for hook in place.value._forward_pre_hooks.values():
                 if isinstance(hook, WeightNorm | SpectralNorm):

@@ -1,0 +1,57 @@
+"""The one place where tensors become a network's arrays, and its results tensors."""
+
+from typing import Any
+
+import numpy as np
+import torch
+
+from primdispatch.api.arrays import as_tensor
+from primdispatch.core.view import Dtype
+from primdispatch.desc.dtypes import NUMPY_DTYPES, Array
+
+_NAMES = {
+    torch.float64: "f64",
+    torch.float32: "f32",
+    torch.float16: "f16",
+    torch.bfloat16: "bf16",
+    torch.int64: "s64",
+    torch.int32: "s32",
+    torch.int16: "s16",
+    torch.int8: "s8",
+    torch.uint8: "u8",
+}
+_PLAIN = (torch.Tensor, torch.nn.Parameter, torch._subclasses.FakeTensor)
+
+
+class _Dtypes(dict[Any, Dtype]):
+    """NumPy's type for each of PyTorch's. bf16 takes an import, so each waits for its first use."""
+
+    def __missing__(self, dtype: Any) -> Dtype:
+        return self.setdefault(dtype, NUMPY_DTYPES[_NAMES[dtype]])
+
+
+DTYPES = _Dtypes({torch.bool: np.dtype(bool)})
+
+
+def objection_to(tensor: Any) -> str | None:
+    """Why a tensor, real or traced, cannot be an array."""
+    if tensor.device.type != "cpu":
+        return f"it runs on {tensor.device.type}"
+    if type(tensor) not in _PLAIN or tensor.layout != torch.strided or tensor.is_nested:
+        return "it takes or gives a special kind of tensor"
+    if tensor.dtype not in _NAMES and tensor.dtype != torch.bool:
+        return f"its type is {tensor.dtype}"
+    return None
+
+
+def to_array(tensor: Any) -> Array:
+    """A view, with the tensor's strides."""
+    array: Array
+    if tensor.dtype is torch.bfloat16:
+        array = to_array(tensor.resolve_neg().view(torch.int16)).view(DTYPES[torch.bfloat16])
+    else:
+        array = tensor.numpy(force=True)
+    return array
+
+
+to_tensor = as_tensor

@@ -1,0 +1,280 @@
+"""Operators that have a primitive of their own."""
+
+import functools
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+from primdispatch.graph import layers, views
+from primdispatch.graph.arithmetic import binary
+from primdispatch.graph.nodes import Node, Unsupported
+from primdispatch.graph.sizes import Dim, Dims, fixed
+from primdispatch.torch.operators.arithmetic import times, to
+from primdispatch.torch.operators.table import per_axis, require_one_type, translates
+
+_RESIZES = {
+    "upsample_nearest{}d": "nearest",
+    "_upsample_nearest_exact{}d": "nearest-exact",
+    **dict.fromkeys(("upsample_linear1d", "upsample_bilinear2d", "upsample_trilinear3d"), "linear"),
+}
+
+
+def _on_images(x: Node, rank: int, layer: Callable[[Node], Node]) -> Node:
+    """PyTorch's layers also take one image, with no batch axis."""
+    y = layer(views.with_axes(x, rank + 2))
+    return views.reshape(y, y.shape[-x.ndim :])
+
+
+def _whole(value: Any, rank: int) -> list[int]:
+    return list(map(fixed, per_axis(value, rank)))
+
+
+@translates("conv{}d", "convolution")
+def _convolution(
+    x: Node,
+    weight: Node,
+    bias: Node | None,
+    stride: Any,
+    padding: Any,
+    dilation: Any,
+    groups: Dim,
+    transposed: bool = False,
+    output_padding: Any = 0,
+) -> Node:
+    require_one_type(x, weight, bias)
+    rank = weight.ndim - 2
+    if not (x.is_float and weight.size):
+        raise Unsupported(f"its weights are {weight.dtype} of shape {weight.shape}")
+    if not isinstance(padding, str):
+        extra = per_axis(output_padding if transposed else 0, rank)
+        padding = [(n, n - more) for n, more in zip(per_axis(padding, rank), extra, strict=True)]
+    steps: dict[str, Any] = {"stride": _whole(stride, rank), "dilation": _whole(dilation, rank)}
+    steps |= {"padding": padding, "groups": fixed(groups), "transposed": transposed}
+    return _on_images(x, rank, lambda images: layers.conv(images, weight, bias, **steps))
+
+
+translates("conv_transpose{}d")(functools.partial(_convolution, transposed=True))
+
+
+def _product(a: Node, b: Node) -> Node:
+    require_one_type(a, b)
+    return layers.matmul(a, b)
+
+
+translates("matmul")(lambda x, other: _product(x, other))
+translates("mv")(lambda x, vec: _product(x, vec))
+translates("mm", "bmm")(lambda x, mat2: _product(x, mat2))
+
+
+@translates("linear")
+def _linear(x: Node, weight: Node, bias: Node | None) -> Node:
+    return layers.affine(_product(x, views.transpose(weight, range(weight.ndim)[::-1])), None, bias)
+
+
+@translates("addmm")
+def _addmm(x: Node, mat1: Node, mat2: Node, beta: Any, alpha: Any) -> Node:
+    product = _product(mat1, mat2)
+    product = product if alpha == 1 else binary("mul", product, alpha)
+    return layers.affine(product, None, times(x, beta) if beta else None)
+
+
+@translates("baddbmm")
+def _baddbmm(x: Node, batch1: Node, batch2: Node, beta: Any, alpha: Any) -> Node:
+    return _addmm(x, batch1, batch2, beta, alpha)
+
+
+@translates("einsum")
+def _einsum(equation: str, tensors: Sequence[Node], path: Any) -> Node:
+    terms = equation.replace(" ", "").replace("->", ",").split(",")
+    letters = "".join(terms)
+    is_plain = all(len(set(term)) == len(term) for term in terms) and letters.isalpha()
+    if not (
+        is_plain and len(tensors) == len(terms) - 1 == 2 and min(map(letters.count, letters)) > 1
+    ):
+        raise Unsupported(f"{equation} is no product of two matrices")
+    left, right, wanted = terms
+    batch = [letter for letter in wanted if letter in left and letter in right]
+    rows, columns = ([n for n in wanted if n not in term] for term in (right, left))
+    summed = [letter for letter in left if letter not in wanted]
+
+    def matrices(x: Node, term: str, *groups: list[str]) -> Node:
+        x = views.transpose(x, [term.index(n) for group in (batch, *groups) for n in group])
+        sides = x.shape[len(batch) :][: len(groups[0])], x.shape[len(batch) + len(groups[0]) :]
+        return views.reshape(x, (*x.shape[: len(batch)], *map(math.prod, sides)))
+
+    a, b = tensors
+    product = _product(matrices(a, left, rows, summed), matrices(b, right, summed, columns))
+    sizes = dict(zip(left + right, a.shape + b.shape, strict=True))
+    apart = views.reshape(product, (*product.shape[:-2], *(sizes[n] for n in rows + columns)))
+    return views.transpose(apart, [(batch + rows + columns).index(n) for n in wanted])
+
+
+def _pool(
+    kind: str,
+    rank: int,
+    x: Node,
+    kernel_size: Any,
+    stride: Any,
+    padding: Any,
+    ceil_mode: bool,
+    dilation: Any = 1,
+    count_include_pad: bool = False,
+    divisor_override: int | None = None,
+) -> Node:
+    if divisor_override:
+        raise Unsupported("no primitive takes a divisor")
+    layer = functools.partial(
+        layers.pool,
+        kind=kind,
+        kernel=per_axis(kernel_size, rank),
+        stride=per_axis(stride or kernel_size, rank),
+        dilation=_whole(dilation, rank),
+        padding=[(side, side) for side in per_axis(padding, rank)],
+        ceil_mode=ceil_mode,
+        counts_padding=count_include_pad,
+    )
+    return _on_images(x, rank, layer)
+
+
+def _adaptive_pool(kind: str, rank: int, x: Node, output_size: Any) -> Node:
+    size = per_axis(output_size, rank)
+    if not all(size):
+        raise Unsupported("a pooling to no cells")
+    return _on_images(x, rank, lambda images: layers.adaptive_pool(images, kind, size))
+
+
+def _first(entry: Callable[..., Node], count: int) -> Callable[..., Sequence[Node | None]]:
+    """For the form of an operator that gives `count` tensors, of which only the first is ours."""
+
+    @functools.wraps(entry)
+    def with_others(*args: Any, **kwargs: Any) -> Sequence[Node | None]:
+        return entry(*args, **kwargs), *[None] * (count - 1)
+
+    return with_others
+
+
+for _rank in (1, 2, 3):
+    translates(f"avg_pool{_rank}d")(functools.partial(_pool, "avg", _rank))
+    _largest = translates(f"max_pool{_rank}d")(functools.partial(_pool, "max", _rank))
+    translates(f"max_pool{_rank}d_with_indices")(_first(_largest, 2))
+    _mean, _largest = (functools.partial(_adaptive_pool, kind, _rank) for kind in ("avg", "max"))
+    translates(f"adaptive_avg_pool{_rank}d", f"_adaptive_avg_pool{_rank}d")(_mean)
+    translates(f"adaptive_max_pool{_rank}d")(_first(_largest, 2))
+
+
+def _resize(
+    mode: str,
+    x: Node,
+    output_size: Dims | None,
+    align_corners: bool = False,
+    scale_factors: Sequence[float] | None = None,
+    **scales: float | None,
+) -> Node:
+    """Some overloads have a size and, one by one, the factors that gave it."""
+    factors: Any = scale_factors or [each for each in scales.values() if each]
+    if not factors:
+        return layers.resize(x, output_size, mode=mode, align_corners=align_corners)
+    y = layers.resize(x, scale_factor=factors, mode=mode, align_corners=align_corners)
+    if output_size and y.shape[2:] != tuple(output_size):
+        raise Unsupported("its size and its factors disagree")
+    return y
+
+
+for _name, _mode in _RESIZES.items():
+    translates(_name)(functools.partial(_resize, _mode))
+
+
+def _softmax(
+    log: bool, x: Node, dim: int, result: Any, dtype: Any = None, half_to_float: bool = False
+) -> Node:
+    return layers.softmax(to(x, result), dim, log)
+
+
+translates("softmax", "_softmax")(functools.partial(_softmax, False))
+translates("log_softmax", "_log_softmax")(functools.partial(_softmax, True))
+
+
+@translates("layer_norm")
+def _layer_norm(
+    x: Node,
+    normalized_shape: Dims,
+    weight: Node | None,
+    bias: Node | None,
+    eps: float,
+    cudnn_enable: bool = False,
+) -> Node:
+    return layers.affine(layers.norm(x, range(-len(normalized_shape), 0), eps), weight, bias)
+
+
+@translates("rms_norm")
+def _rms_norm(
+    x: Node, normalized_shape: Dims, weight: Node | None, eps: float | None, result: Any
+) -> Node:
+    if eps is None:
+        eps = torch.finfo(torch.promote_types(result.dtype, torch.float32)).eps
+    lines = layers.norm(x, range(-len(normalized_shape), 0), eps, is_centred=False)
+    return layers.affine(lines, weight, None)
+
+
+@translates("group_norm")
+def _group_norm(
+    x: Node, num_groups: Dim, weight: Node | None, bias: Node | None, eps: float, **_: Any
+) -> Node:
+    scale, shift = (each and layers.per_channel(x, each) for each in (weight, bias))
+    return layers.affine(layers.group_norm(x, fixed(num_groups), eps), scale, shift)
+
+
+@translates("batch_norm")
+def _batch_norm(
+    x: Node,
+    weight: Node | None,
+    bias: Node | None,
+    eps: float,
+    running_mean: Node | None = None,
+    running_var: Node | None = None,
+    training: bool = False,
+    **_: Any,
+) -> Node:
+    if running_mean and running_var and not training:
+        return layers.batch_norm(x, running_mean, running_var, weight, bias, eps)
+    if running_mean or running_var or x.shape[0] != 1:
+        raise Unsupported("no primitive takes a batch's statistics")
+    return _group_norm(x, x.shape[1], weight, bias, eps)
+
+
+@translates("instance_norm")
+def _instance_norm(x: Node, use_input_stats: bool, **given: Any) -> Node:
+    if not use_input_stats or given["running_mean"]:
+        return _batch_norm(x, training=use_input_stats, **given)
+    return _group_norm(x, x.shape[1], **given)
+
+
+translates("native_layer_norm")(_first(_layer_norm, 3))
+translates("native_group_norm")(_first(lambda x, group, **rest: _group_norm(x, group, **rest), 3))
+translates("_native_batch_norm_legit", "_native_batch_norm_legit_no_training")(
+    _first(_batch_norm, 3)
+)
+
+
+@translates("scaled_dot_product_attention")
+def _attention(
+    query: Node,
+    key: Node,
+    value: Node,
+    attn_mask: Node | None,
+    dropout_p: float,
+    is_causal: bool,
+    scale: float | None,
+    enable_gqa: bool = False,
+) -> Node:
+    require_one_type(query, key, value)
+    if dropout_p:
+        raise Unsupported("it draws random numbers")
+    if enable_gqa and key.shape[-3] != value.shape[-3]:
+        raise Unsupported("its keys and values differ in their heads")
+    return layers.attention(query, key, value, attn_mask, is_causal=is_causal, scale=scale)
+
+
+translates("_scaled_dot_product_flash_attention_for_cpu")(_first(_attention, 2))

@@ -1,0 +1,241 @@
+"""Operators that only move values."""
+
+import itertools
+import math
+from collections.abc import Sequence
+from typing import Any
+
+from primdispatch.core.counting import ceil_div
+from primdispatch.errors import InvalidArguments
+from primdispatch.graph import views
+from primdispatch.graph.constants import constant
+from primdispatch.graph.nodes import Node, Unsupported
+from primdispatch.graph.sizes import Dim, Dims
+from primdispatch.torch.arrays import DTYPES
+from primdispatch.torch.operators.arithmetic import to
+from primdispatch.torch.operators.table import listed, translates
+
+
+@translates("alias", "detach", "clone", "contiguous", "lift_fresh_copy", "positive")
+def _same(x: Node, memory_format: Any = None) -> Node:
+    """The graph chooses its own layouts."""
+    return x
+
+
+def _replaced(shape: Dims, axis: int, *sizes: Dim) -> Dims:
+    return (*shape[:axis], *sizes, *shape[axis + 1 :])
+
+
+translates("reshape")(lambda x, shape: views.reshape(x, shape))
+translates("reshape_as")(lambda x, other: views.reshape(x, other.shape))
+translates("expand_as")(lambda x, other: views.broadcast(x, other.shape))
+translates("permute")(lambda x, dims: views.transpose(x, dims))
+translates("t", "numpy_T")(lambda x: views.transpose(x, range(x.ndim)[::-1]))
+translates("mT")(lambda x: views.moveaxis(x, -1, -2))
+translates("slice")(lambda x, dim, start, end, step: views.sliced(x, dim, start, end, step))
+
+
+@translates("transpose")
+def _transpose(x: Node, dim0: int, dim1: int) -> Node:
+    order = list(range(x.ndim))
+    first, second = views.axis_of(dim0, x.ndim), views.axis_of(dim1, x.ndim)
+    order[first], order[second] = second, first
+    return views.transpose(x, order)
+
+
+translates("swapaxes")(lambda x, axis0, axis1: _transpose(x, axis0, axis1))
+
+
+@translates("movedim", "moveaxis")
+def _movedim(x: Node, source: Any, destination: Any) -> Node:
+    sources, targets = ([axis % x.ndim for axis in listed(each)] for each in (source, destination))
+    order = [axis for axis in range(x.ndim) if axis not in sources]
+    for target, axis in sorted(zip(targets, sources, strict=True)):
+        order.insert(target, axis)
+    return views.transpose(x, order)
+
+
+@translates("flatten")
+def _flatten(x: Node, start_dim: int, end_dim: int) -> Node:
+    first, stop = views.axis_of(start_dim, x.ndim), views.axis_of(end_dim, x.ndim) + 1
+    return views.reshape(x, (*x.shape[:first], math.prod(x.shape[first:stop]), *x.shape[stop:]))
+
+
+@translates("unflatten")
+def _unflatten(x: Node, dim: int, sizes: Dims) -> Node:
+    return views.reshape(x, _replaced(x.shape, views.axis_of(dim, x.ndim), *sizes))
+
+
+@translates("squeeze")
+def _squeeze(x: Node, dim: Any = None) -> Node:
+    axes = range(x.ndim) if dim is None else [views.axis_of(each, x.ndim) for each in listed(dim)]
+    return views.reshape(x, [n for axis, n in enumerate(x.shape) if axis not in axes or n != 1])
+
+
+@translates("unsqueeze")
+def _unsqueeze(x: Node, dim: int) -> Node:
+    axis = views.axis_of(dim, x.ndim + 1)
+    return views.reshape(x, (*x.shape[:axis], 1, *x.shape[axis:]))
+
+
+@translates("expand", "broadcast_to")
+def _expand(x: Node, size: Dims, implicit: bool = False) -> Node:
+    return views.broadcast(x, [1 if n == -1 else n for n in size])
+
+
+def _start(x: Node, axis: int, index: Dim, count: Dim) -> Dim:
+    start = index + x.shape[axis] if index < 0 else index
+    if not 0 <= start <= x.shape[axis] - count:
+        raise InvalidArguments(f"index {index} is outside an axis of {x.shape[axis]}")
+    return start
+
+
+@translates("narrow")
+def _narrow(x: Node, dim: int, start: Dim, length: Dim) -> Node:
+    if isinstance(start, Node):
+        raise Unsupported("its start is a tensor")
+    axis = views.axis_of(dim, x.ndim)
+    return views.narrow(x, axis, _start(x, axis, start, length), length)
+
+
+@translates("select")
+def _select(x: Node, dim: int, index: Dim) -> Node:
+    return _squeeze(_narrow(x, dim, index, 1), dim)
+
+
+@translates("unbind")
+def _unbind(x: Node, dim: int) -> list[Node]:
+    return [_select(x, dim, index) for index in range(x.shape[dim])]
+
+
+@translates("split_with_sizes")
+def _split_with_sizes(x: Node, split_sizes: Dims, dim: int) -> list[Node]:
+    starts = itertools.accumulate(split_sizes, initial=0)
+    return [_narrow(x, dim, start, n) for n, start in zip(split_sizes, starts, strict=False)]
+
+
+@translates("split")
+def _split(x: Node, split_size: Any, dim: int, result: Sequence[Any]) -> list[Node]:
+    if isinstance(split_size, list | tuple):
+        return _split_with_sizes(x, tuple(split_size), dim)
+    whole = (split_size,) * (len(result) - 1)
+    return _split_with_sizes(x, (*whole, x.shape[dim] - sum(whole)), dim)
+
+
+@translates("chunk")
+def _chunk(x: Node, chunks: int, dim: int, result: Sequence[Any]) -> list[Node]:
+    return _split(x, ceil_div(x.shape[dim], chunks), dim, result)
+
+
+@translates("cat", "concat", "concatenate")
+def _cat(parts: Sequence[Node], dim: int, result: Any) -> Node:
+    # An empty vector may stand among parts of any shape.
+    return views.concatenate([to(part, result) for part in parts if part.ndim == result.ndim], dim)
+
+
+@translates("stack")
+def _stack(parts: Sequence[Node], dim: int, result: Any) -> Node:
+    return _cat([_unsqueeze(part, dim) for part in parts], dim, result)
+
+
+@translates("copy")
+def _copy(x: Node, src: Node, non_blocking: bool, result: Any) -> Node:
+    return views.broadcast(to(src, result), x.shape)
+
+
+@translates("slice_scatter")
+def _slice_scatter(
+    x: Node, src: Node, dim: int, start: Dim, end: Dim, step: int, result: Any
+) -> Node:
+    if step != 1:
+        raise Unsupported("no primitive writes with a step")
+    before = views.sliced(x, dim, 0, 0 if start is None else start)
+    after = views.sliced(x, dim, before.shape[dim] + src.shape[dim])
+    return _cat([before, src, after], dim, result)
+
+
+@translates("select_scatter")
+def _select_scatter(x: Node, src: Node, dim: int, index: Dim, result: Any) -> Node:
+    return _slice_scatter(x, _unsqueeze(src, dim), dim, index, None, 1, result)
+
+
+@translates("new_full")
+def _new_full(x: Node, size: Dims, fill_value: Any, result: Any, **_: Any) -> Node:
+    if not result.is_floating_point():
+        raise Unsupported(f"its type is {result.dtype}")
+    return views.broadcast(constant(fill_value, DTYPES[result.dtype]), size)
+
+
+@translates("full_like")
+def _full_like(x: Node, fill_value: Any, result: Any, **_: Any) -> Node:
+    return _new_full(x, x.shape, fill_value, result)
+
+
+translates("new_zeros", "new_empty")(lambda x, size, result, **_: _new_full(x, size, 0, result))
+translates("new_ones")(lambda x, size, result, **_: _new_full(x, size, 1, result))
+translates("zeros_like", "zero")(lambda x, result, **_: _full_like(x, 0, result))
+translates("ones_like")(lambda x, result, **_: _full_like(x, 1, result))
+
+
+@translates("flip")
+def _flip(x: Node, dims: Sequence[int]) -> Node:
+    for axis in dims:
+        x = views.sliced(x, axis, step=-1)
+    return x
+
+
+@translates("roll")
+def _roll(x: Node, shifts: Dims, dims: Sequence[int]) -> Node:
+    if not (dims and x.size):
+        raise Unsupported("no primitive rolls all axes as one")
+    for shift, axis in zip(shifts, dims, strict=True):
+        cut = -shift % x.shape[axis]
+        x = views.concatenate([views.sliced(x, axis, cut), views.sliced(x, axis, 0, cut)], axis)
+    return x
+
+
+@translates("repeat")
+def _repeat(x: Node, repeats: Dims) -> Node:
+    x = views.with_axes(x, len(repeats))
+    pairs = list(zip(repeats, x.shape, strict=True))
+    apart = views.reshape(x, [n for size in x.shape for n in (1, size)])
+    repeated = views.broadcast(apart, [n for pair in pairs for n in pair])
+    return views.reshape(repeated, [count * size for count, size in pairs])
+
+
+def _shuffled(x: Node, image: Dims, order: Sequence[int], shape: Dims) -> Node:
+    """The last three axes become `image`, whose axes take that order, and then `shape`."""
+    images = views.reshape(x, (math.prod(x.shape[:-3]), *image))
+    moved = views.transpose(images, (0, *(axis + 1 for axis in order)))
+    return views.reshape(moved, (*x.shape[:-3], *shape))
+
+
+@translates("pixel_shuffle")
+def _pixel_shuffle(x: Node, upscale_factor: int) -> Node:
+    (c, h, w), r = x.shape[-3:], upscale_factor
+    return _shuffled(x, (c // r**2, r, r, h, w), (0, 3, 1, 4, 2), (c // r**2, h * r, w * r))
+
+
+@translates("pixel_unshuffle")
+def _pixel_unshuffle(x: Node, downscale_factor: int) -> Node:
+    (c, h, w), r = x.shape[-3:], downscale_factor
+    return _shuffled(x, (c, h // r, r, w // r, r), (0, 2, 4, 1, 3), (c * r**2, h // r, w // r))
+
+
+@translates("channel_shuffle")
+def _channel_shuffle(x: Node, groups: int) -> Node:
+    return views.reshape(_transpose(_unflatten(x, 1, (groups, -1)), 1, 2), x.shape)
+
+
+@translates("pad", "constant_pad_nd")
+def _pad(x: Node, pad: Dims, mode: str = "constant", value: Any = None) -> Node:
+    if mode != "constant" and any(side < 0 for side in pad):
+        raise Unsupported(f"no primitive crops in mode {mode}")
+    last_first = [*zip(pad[::2], pad[1::2], strict=True), *[(0, 0)] * x.ndim][: x.ndim]
+    return views.pad(
+        x, last_first[::-1], "zeros" if mode == "constant" else mode, float(value or 0)
+    )
+
+
+translates("reflection_pad{}d")(lambda x, padding: _pad(x, padding, "reflect"))
+translates("replication_pad{}d")(lambda x, padding: _pad(x, padding, "replicate"))

@@ -1,0 +1,94 @@
+"""Some nodes of a PyTorch graph as one network."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import attrs
+import torch
+from torch import fx
+
+from primdispatch import InvalidArguments
+from primdispatch.desc.attr import Attr
+from primdispatch.graph.explanation import Row, outside
+from primdispatch.graph.network import Network
+from primdispatch.graph.nodes import Node
+from primdispatch.graph.places import Output
+from primdispatch.graph.primitives import Store
+from primdispatch.torch.arrays import to_array, to_tensor
+from primdispatch.torch.known import Constant
+from primdispatch.torch.memory import Order, stored_as
+from primdispatch.torch.nodes import computed, module_name, shown_name, upstream
+from primdispatch.torch.operators import fix_static_sizes, translated
+
+
+class _Untranslatable(Exception):
+    """These sizes, unlike the traced ones, have no primitive. It holds the row that says so."""
+
+
+class Segment:
+    """It computes `outputs`, each in its order, from the tensors and integers of `inputs`."""
+
+    def __init__(
+        self,
+        inputs: list[fx.Node],
+        outputs: Mapping[fx.Node, Order | None],
+        constants: Mapping[fx.Node, Constant],
+        attr: Attr,
+        store: Store,
+    ) -> None:
+        self._inputs, self._outputs, self._constants = inputs, outputs, constants
+        self._attr, self._store = attr, store
+        self._networks: dict[int, Network] = {}  # by PyTorch's thread count
+        self._latest: Network | Row | None = None
+
+    def run(self, *inputs: Any) -> list[Any]:
+        self._latest = network = self._network()
+        try:
+            return list(map(to_tensor, network(*_arguments(inputs))))
+        except _Untranslatable as refusal:
+            (self._latest,) = refusal.args
+        values = computed(list(self._outputs), dict(zip(self._inputs, inputs, strict=True)))
+        orders = self._outputs.values()
+        return [
+            stored_as(x, order) if order else x for x, order in zip(values, orders, strict=True)
+        ]
+
+    def explain(self) -> list[Row]:
+        """Of the latest call."""
+        if isinstance(self._latest, Network):
+            return self._latest.latest_rows()
+        return [self._latest] if self._latest else []
+
+    def profile(self, *inputs: Any) -> list[Row]:
+        try:
+            return self._network().profile(*_arguments(inputs))
+        except _Untranslatable as refusal:
+            return list(refusal.args)
+
+    def _network(self) -> Network:
+        threads = torch.get_num_threads()
+        if (network := self._networks.get(threads)) is None:
+            network = Network(self._build, attrs.evolve(self._attr, threads=threads), self._store)
+            network = self._networks.setdefault(threads, network)
+        return network
+
+    def _build(self, *given: Any) -> list[Output]:
+        values = dict(zip(self._inputs, given, strict=True))
+        nodes = upstream(self._outputs, lambda node: node in values or node in self._constants)
+        for node in (*self._inputs, *nodes):
+            if node not in values:
+                for source in self._constants.keys() & set(node.all_input_nodes) - values.keys():
+                    values[source] = self._constants[source].as_node()
+                try:
+                    values[node] = translated(node, values.__getitem__)
+                except InvalidArguments as error:
+                    reason = f"PyTorch, with the layers around it: {error}"
+                    row = outside(module_name(node), [shown_name(node)], reason)
+                    raise _Untranslatable(row) from None
+            if isinstance(values[node], Node):
+                fix_static_sizes(values[node], node.meta["val"])
+        return [Output(values[node], order) for node, order in self._outputs.items()]
+
+
+def _arguments(inputs: tuple[Any, ...]) -> list[Any]:
+    return [each if type(each) is int else to_array(each) for each in inputs]

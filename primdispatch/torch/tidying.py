@@ -1,0 +1,99 @@
+"""Dropping needless work, and what would make PyTorch ask a network for a value."""
+
+import functools
+from collections.abc import Callable, Hashable
+from typing import Any
+
+import torch
+from torch.fx import Graph, Node
+from torch.utils._sympy.interp import sympy_interp
+from torch.utils._sympy.reference import PythonReferenceAnalysis
+
+from primdispatch.torch.nodes import (
+    handed_out,
+    is_idle_dropout,
+    is_repeatable,
+    mutates,
+    operation,
+    writes_to_shared,
+)
+
+aten = torch.ops.aten
+# These fail on strides that tracing did not foresee. The others copy where they must.
+_RESHAPES = {
+    aten.view.default: aten.reshape.default,
+    aten._unsafe_view.default: aten.reshape.default,
+    aten.view_as.default: aten.reshape_as.default,
+}
+
+
+def tidy(graph: Graph) -> None:
+    for node in list(graph.nodes):
+        if operation(node) == "_assert_tensor_metadata":  # each graph has its types already
+            graph.erase_node(node)
+        elif is_idle_dropout(node):
+            node.target, node.args, node.kwargs = aten.alias.default, node.args[:1], {}
+        elif node.op == "call_function":
+            node.target = _RESHAPES.get(node.target, node.target)
+    _sizes_from_inputs(graph)
+    graph.eliminate_dead_code()
+    _merge_repeats(graph)
+
+
+def _merge_repeats(graph: Graph) -> None:
+    """Each layer of a transformer may work out the same mask."""
+    seen, results = dict[Hashable, Node](), handed_out(graph)
+    for node in list(graph.nodes):
+        if writes_to_shared(node):
+            return
+        is_written = any(map(mutates, (node, *node.users)))
+        if (
+            node.op == "call_function"
+            and is_repeatable(node)
+            and not (is_written or node in results)
+        ):
+            first = seen.setdefault((node.target, repr((node.args, node.kwargs))), node)
+            if first is not node:
+                node.replace_all_uses_with(first)
+                graph.erase_node(node)
+
+
+def _sizes_from_inputs(graph: Graph) -> None:
+    """Where a node asks a result for its size, it gets that from the inputs' sizes."""
+    inputs = graph.find_nodes(op="placeholder")
+    sources = {
+        size.node.expr: (node, axis)
+        for node in inputs
+        for axis, size in _sizes(node.meta.get("val"))
+        if isinstance(size, torch.SymInt)
+    }
+    for node in [node for node in graph.nodes if operation(node) in ("sym_size", "sym_numel")]:
+        size = node.meta["val"]
+        if not isinstance(size, torch.SymInt):
+            node.target, node.args = int, (size,)
+        elif node.args[0] not in inputs and sources.keys() >= size.node.expr.free_symbols:
+            symbols = list(size.node.expr.free_symbols)
+            with graph.inserting_before(node):
+                node.args = tuple(_size_node(*sources[symbol]) for symbol in symbols)
+            node.target = _function_of(size.node.expr, symbols)
+
+
+def _sizes(value: Any) -> list[tuple[int | None, Any]]:
+    return list(enumerate(value.shape)) if torch.is_tensor(value) else [(None, value)]
+
+
+def _size_node(source: Node, axis: int | None) -> Node:
+    if axis is None:
+        return source
+    node = source.graph.call_function(aten.sym_size.int, (source, axis))
+    node.meta["val"] = source.meta["val"].shape[axis]
+    return node
+
+
+def _function_of(formula: Any, symbols: list[Any]) -> Callable[..., int]:
+    @functools.lru_cache
+    def size(*values: int) -> int:
+        given = dict(zip(symbols, values, strict=True))
+        return int(sympy_interp(PythonReferenceAnalysis, given, formula))
+
+    return size

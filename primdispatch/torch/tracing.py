@@ -1,0 +1,77 @@
+"""Keeping PyTorch's tracer from rewriting an operator into something slower, or something else."""
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+import torch._inductor.config
+from torch._C import DispatchKey
+from torch._decomp.decompositions import upsample_compute_output_size
+
+aten = torch.ops.aten
+_REWRITING = (DispatchKey.Autograd, DispatchKey.CompositeImplicitAutograd)
+_RESIZES = (
+    *(
+        f"{kind}{rank}d"
+        for kind in ("upsample_nearest", "_upsample_nearest_exact")
+        for rank in "123"
+    ),
+    *(f"upsample_{kind}" for kind in ("linear1d", "bilinear2d", "bicubic2d", "trilinear3d")),
+)
+
+
+@contextlib.contextmanager
+def as_in_eager() -> Iterator[None]:
+    """Inside, tracing keeps each resize whole, and draws the random numbers that eager would."""
+    with contextlib.ExitStack() as stack:
+        # Dropping an unused draw would shift all the later ones.
+        stack.enter_context(torch._inductor.config.patch(fallback_random=True))
+        stack.enter_context(_traced_as(aten.bernoulli_.float, _bernoulli_in_place))
+        for resize in (getattr(aten, name) for name in _RESIZES):
+            stack.enter_context(_traced_as(resize.default, None))
+            stack.enter_context(_traced_as(resize.vec, functools.partial(_resized, resize.default)))
+        yield
+
+
+@contextlib.contextmanager
+def _traced_as(operator: Any, function: Callable[..., Any] | None) -> Iterator[None]:
+    """With None, the operator is traced as itself."""
+
+    def install(kernels: dict[Any, Any]) -> None:
+        operator.py_kernels.clear()
+        operator.py_kernels.update(kernels)
+        operator._dispatch_cache.clear()
+
+    before = dict(operator.py_kernels)
+    others = {key: kernel for key, kernel in before.items() if key not in _REWRITING}
+    try:
+        install(others | dict.fromkeys(_REWRITING if function else (), function))
+        yield
+    finally:
+        install(before)
+
+
+def _resized(resize: Any, x: Any, size: Any, *rest: Any) -> Any:
+    """PyTorch's own spells it out in gathers, which take ten times as long."""
+    *align_corners, factors = rest
+    size = upsample_compute_output_size(x.shape, size, factors)
+    return resize(x, size, *align_corners, *(factors or ()))
+
+
+@torch.library.custom_op(  # type: ignore[untyped-decorator]
+    "primdispatch::bernoulli_like", mutates_args=(), tags=[torch.Tag.nondeterministic_seeded]
+)
+def _bernoulli_like(x: torch.Tensor, p: float) -> torch.Tensor:
+    return torch.empty_like(x).bernoulli_(p)
+
+
+_bernoulli_like.register_fake(lambda x, p: torch.empty_like(x))
+
+
+def _bernoulli_in_place(x: Any, p: float = 0.5, *, generator: Any = None) -> Any:
+    """ATen's form that writes to no tensor draws in C order, whatever the order of `x`."""
+    if generator is not None:
+        return x.copy_(aten.bernoulli.p(x.detach(), p, generator=generator))
+    return x.copy_(_bernoulli_like(x.detach(), p))

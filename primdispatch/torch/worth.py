@@ -1,0 +1,62 @@
+"""Which of the nodes that have a primitive are still quicker in PyTorch.
+
+The figures are from single operations on channels-first f32 tensors of 500 to 800,000 elements,
+in eager PyTorch and as a network of their own, on two Zen 3 cores.
+"""
+
+import math
+import operator
+from collections.abc import Callable
+
+import torch
+from torch.fx import Node
+
+from primdispatch.torch.memory import hint_of
+from primdispatch.torch.nodes import CONVOLUTIONS, is_pointwise, is_view, shown_name, tensors_of
+
+_NETWORK_SECONDS = 20e-6  # a call of one costs this
+_OPERATOR_SECONDS = 5e-6  # and a call of PyTorch's this
+# What we save on each element, by a word in the operation's name. A group norm needs two copies.
+_SAVED_SECONDS = {
+    **dict.fromkeys(("max_pool", "avg_pool", "upsample"), 1e-9),
+    **dict.fromkeys(("linear", "layer_norm", "rms_norm", "softmax"), 0.2e-9),
+    **dict.fromkeys(("group_norm", "instance_norm"), -0.5e-9),
+}
+_PASS_SECONDS = 0.07e-9  # for each element, of a pass over memory that fusing saves
+_PRODUCTS = {"linear", "matmul", "mm", "bmm", "addmm", *CONVOLUTIONS}
+_LIKE_POINTWISE = {"batch_norm", "prelu", "prelu_kernel", "hardswish"}
+
+
+def objection_to_network(nodes: list[Node]) -> str | None:
+    """Why these nodes, at the sizes that were traced, are not worth a network."""
+    nodes = [node for node in nodes if node.target is not operator.getitem]
+    if any(shown_name(node) in CONVOLUTIONS for node in nodes):
+        return None
+    saved = sum(_OPERATOR_SECONDS + _saved_on_each(node) * _elements(node) for node in nodes)
+    saved += sum(_PASS_SECONDS * _elements(node) for node in nodes[1:] if _can_join(node))
+    return None if saved > _NETWORK_SECONDS else "by itself it is quicker there"
+
+
+def objection_to_node(node: Node, is_ours: Callable[[Node], bool]) -> str | None:
+    """In f64 only the products have generated code, and NumPy takes 5 times as long as PyTorch."""
+    name = shown_name(node)
+    if tensors_of(node)[0].dtype != torch.float64 or is_view(node) or name in _PRODUCTS:
+        return None
+    follows = any(len(each.users) == 1 and is_ours(each) for each in node.all_input_nodes)
+    pads = "pad" in name and all(shown_name(user) in CONVOLUTIONS for user in node.users)
+    return None if pads or (follows and _can_join(node)) else "in f64 it is quicker there"
+
+
+def _can_join(node: Node) -> bool:
+    return is_pointwise(node) or shown_name(node) in _LIKE_POINTWISE
+
+
+def _saved_on_each(node: Node) -> float:
+    name = shown_name(node)
+    return next((seconds for word, seconds in _SAVED_SECONDS.items() if word in name), 0.0)
+
+
+def _elements(node: Node) -> int:
+    """Of the largest tensor that it reads or gives."""
+    tensors = (tensor for each in (node, *node.all_input_nodes) for tensor in tensors_of(each))
+    return max(math.prod(map(hint_of, tensor.shape)) for tensor in tensors)
