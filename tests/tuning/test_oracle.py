@@ -55,8 +55,10 @@ def test_activations_are_pytorchs(name):
     torch = pytest.importorskip("torch")
     x = np.linspace(-9, 9, 181)
     options = {"approximate": "tanh"} if name == "gelu_tanh" else {}
-    theirs = getattr(torch.nn.functional, name.removesuffix("_tanh"))(torch.tensor(x), **options)
-    np.testing.assert_allclose(oracle.post_op(name, x), theirs, atol=1e-12)
+    function = getattr(torch.nn.functional, name.removesuffix("_tanh"), None)
+    theirs = (function or getattr(torch, name))(torch.tensor(x), **options)
+    with np.errstate(invalid="ignore", divide="ignore"):
+        np.testing.assert_allclose(oracle.post_op(name, x), theirs, atol=1e-12)
 
 
 WINDOWS = [
