@@ -34,8 +34,9 @@ _TRANSFORM_IN_PANELS = 0.5  # the source's transform takes about as long as so m
 # Fitted to 300 pairs of layer and form on Zen 3. The first two are in multiply-adds of vectors:
 # for each vector that a pass takes in, per cell of its line; and for finding a line in the source.
 _OPERATIONS_PER_CELL, _OPERATIONS_PER_LINE = 1.6, 64
-# The shares of fetched weights that are waited for: always, and besides with very few tiles.
-_ALWAYS_WAITING, _UNHIDDEN_WAITING, _HIDING_TILES = 0.15, 0.6, 6
+# The shares of the weights that are waited for: at first, when a network has them in memory; in
+# each block that fetches them; and besides in a block with very few tiles.
+_FIRST_WAITING, _BLOCK_WAITING, _UNHIDDEN_WAITING, _HIDING_TILES = 0.25, 0.1, 0.45, 6
 
 
 class _Blocks(NamedTuple):
@@ -94,12 +95,12 @@ def _work(p: Convolution, target: Target, kernel: Convolve, count: int) -> Work:
     transforms = _OPERATIONS_PER_CELL * max(form.sides) * passed
     transforms += _OPERATIONS_PER_LINE * cells / form.sides[form.passes[0]]
     is_resident = 4 * weights.group_size < target.l2_bytes * 3 // 4
-    fetched = 4 * weights.group_size * p.groups * (1 if is_resident else blocks.tile_blocks)
-    waiting = _ALWAYS_WAITING + _UNHIDDEN_WAITING / (1 + (blocks.tiles / _HIDING_TILES) ** 2)
+    in_block = _BLOCK_WAITING + _UNHIDDEN_WAITING / (1 + (blocks.tiles / _HIDING_TILES) ** 2)
+    waiting = _FIRST_WAITING + in_block * (1 if is_resident else blocks.tile_blocks)
     return Work(
         flops=2 * lanes * p.groups * (products + count * transforms)
         + 2 * kernel.epilogue.operations * p.dst_elements,
-        bytes=target.waiting_bytes(p.data_bytes) + waiting * fetched,
+        bytes=target.waiting_bytes(p.data_bytes) + waiting * 4 * weights.group_size * p.groups,
         threads=useful_threads(p.groups * blocks.tile_blocks * blocks.panel_blocks, target.threads),
     )
 

@@ -38,9 +38,8 @@ class Convolve(Layout):
     def _fill_rows(self, task: Task) -> None:
         """The micro-kernels take more rows than there are tiles; stale ones might be subnormal."""
         k, count, rows, words = task.k, task.tiles.count, self.micro.rows, self.tile_words[0]
-        left = count % rows
-        last = k.select(left > few_rows(rows), k.integer(rows), k.integer(few_rows(rows)))
-        with k.when(left > 0), k.loop((count - left + last) * words, count * words, k.lanes) as at:
+        stop = (count + (rows - 1)).at_most(k.arg("block_tiles"))
+        with k.loop(stop * words, count * words, k.lanes) as at:
             k.store(task.spread + at, k.zero)
 
     def _multiply(self, task: Task, first: Int, stop: Int) -> None:
@@ -82,9 +81,13 @@ class Convolve(Layout):
             start, length = part * chunk, depth
             if isinstance(start, Int):
                 length = (depth - start).at_least(0).at_most(chunk)
-            with k.loop(count, step=micro.rows) as tile:
-                for is_high in k.either(count - tile > few):
+            following = Var(k.integer(0))
+            with k.forever():
+                left = count - (tile := following.get())
+                k.leave_if(left <= 0)
+                for is_high in k.either((left > 2 * few) | ((left > few) & (left <= micro.rows))):
                     totals = micro.zeros(k, width // k.lanes)[: micro.rows if is_high else few]
+                    following.set(tile + len(totals))
                     corner = spread + (tile * spread_words + start)
                     rows = [corner + row * spread_words for row in range(len(totals))]
                     streams = [stream] if stream.lines else []

@@ -76,14 +76,16 @@ class Layout:
 
 
 def few_rows(rows: int) -> int:
-    """Of the lower micro-kernel, which takes a block's last tiles if it can."""
+    """Of the lower micro-kernel. It takes a block's last tiles, in one or two turns, if it can."""
     return ceil_div(2 * rows, 3)
 
 
 def rows_for(tiles: int, rows: int) -> int:
     """That the two micro-kernels compute for so many tiles."""
-    left = tiles % rows
-    return tiles - left + few_rows(rows) if 0 < left <= few_rows(rows) else round_up(tiles, rows)
+    left, few = tiles % rows, few_rows(rows)
+    if left and tiles > rows and rows + left <= 2 * few:
+        return tiles - left - rows + 2 * few
+    return tiles - left + few if 0 < left <= few else round_up(tiles, rows)
 
 
 class Task:
