@@ -47,8 +47,8 @@ def _exact(p: Convolution, forms: list[Form]) -> list[Form] | Reason:
 def _forms(p: Convolution, target: Target) -> list[Form] | Reason:
     """If there are packed weights already, their form alone."""
     kept = p.kept_packing(target)
-    if isinstance(kept, packing.Transformed | on_numpy.Packing) and kept.form.suits(p):
-        forms = [kept.form]
+    if isinstance(kept, packing.Transformed | on_numpy.Packing) and (form := kept.form.on(p)):
+        forms = [form]
     else:
         forms = forms_for(p, (packing if target.isa else on_numpy).LONGEST_RUNNING_SUM)
     if not forms:

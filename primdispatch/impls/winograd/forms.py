@@ -47,11 +47,6 @@ class Axis:
     def output_step(self) -> int:
         return 1 if self.tile == 1 else self.dilation // math.gcd(self.stride, self.dilation)
 
-    @property
-    def cell_step(self) -> int:
-        """Between the source cells of one piece."""
-        return self.stride * self.output_step
-
     @functools.cached_property
     def pieces(self) -> tuple[Piece, ...]:
         """The long ones first."""
@@ -169,9 +164,18 @@ class Form:
         """The bits by which integer sums come out too large: G is doubled on each axis."""
         return sum(1 for tile in self.tile if tile > 1)
 
-    def suits(self, p: Windowed) -> bool:
-        windows = zip(*map(p.spatial, (p.kernel, p.strides, p.dilation)), strict=True)
-        return list(windows) == [(axis.kernel, axis.stride, axis.dilation) for axis in self]
+    @functools.cached_property
+    def undilated(self) -> Form:
+        """The form that has the same pieces, and so the same weights, with no dilation."""
+        return Form(tuple(attrs.evolve(axis, stride=axis.period, dilation=1) for axis in self))
+
+    def on(self, p: Windowed) -> Form | None:
+        """The form of a problem that has these pieces, if there is one."""
+        if p.rank != len(self.axes):
+            return None
+        windows = zip(*map(p.spatial, (p.kernel, p.strides, p.dilation)), self, strict=True)
+        form = Form(tuple(Axis(k, s, d, axis.tile, axis.splits) for k, s, d, axis in windows))
+        return form if form.undilated == self.undilated else None
 
     @functools.cached_property
     def passes(self) -> tuple[int, ...]:

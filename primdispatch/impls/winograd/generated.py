@@ -67,8 +67,8 @@ def _blocks(kernel: Convolve, l2_bytes: int, count: int, threads: int) -> _Block
     return _Blocks(block, blocks, block_panels, ceil_div(panels, block_panels))
 
 
-def _cut(kernel: Convolve, l2_bytes: int, extent: Shape, threads: int) -> Tasks:
-    grid, micro = kernel.weights.form.grid(extent), kernel.micro
+def _cut(form: Form, kernel: Convolve, l2_bytes: int, extent: Shape, threads: int) -> Tasks:
+    grid, micro = form.grid(extent), kernel.micro
     blocks = _blocks(kernel, l2_bytes, math.prod(grid), threads)
     pace = ceil_div(kernel.weights.panels.width * micro.unroll, ceil_div(blocks.tiles, micro.rows))
     values = {
@@ -78,7 +78,10 @@ def _cut(kernel: Convolve, l2_bytes: int, extent: Shape, threads: int) -> Tasks:
         "block_panels": blocks.panels,
         "panel_blocks": blocks.panel_blocks,
         "pace": min(pace, micro.prefetches * LINE_FLOATS),
-    } | {f"tiles_{axis}": n for axis, n in zip("whd", grid[:0:-1], strict=False)}
+    }
+    for name, axis, tiles in zip("dhw"[-len(form.axes) :], form, grid[1:], strict=True):
+        values |= {f"tiles_{name}": tiles, f"step_{name}": axis.output_step}
+        values |= {f"stride_{name}": axis.stride, f"dilation_{name}": axis.dilation}
     count = kernel.weights.shape[0] * blocks.tile_blocks * blocks.panel_blocks
     return Tasks(count, kernel.scratch_bytes(blocks.tiles), values)
 
@@ -126,25 +129,25 @@ def generated_conf(p: Convolution, target: Target, isa: Isa, forms: list[Form]) 
     spacing = None if p.phase_strides == (1, 1, 1) else p.phase_strides
 
     def kernel_for(form: Form) -> Convolve:
-        weights = Transformed(panels, form)
+        weights = Transformed(panels, form.undilated)
         is_resident = 4 * weights.group_size < target.l2_bytes // 8
         own = attrs.evolve(micro, prefetches=0) if is_resident else micro
         return Convolve(source, weights, own, epilogue, spacing)
 
-    def usual_seconds(kernel: Convolve) -> float:
-        tiles = math.prod(map(usual_tiles, kernel.weights.form, p.spatial(p.out_size)))
+    def usual_seconds(form: Form) -> float:
+        kernel, tiles = kernel_for(form), math.prod(map(usual_tiles, form, p.spatial(p.out_size)))
         seconds = target.seconds(_work(p, target, kernel, math.ceil(p.batch * tiles)))
         if p.packs_each_call:
             seconds += target.seconds(kernel.weights.packing_work(target.threads))
         return seconds
 
-    kernel = min(map(kernel_for, forms), key=usual_seconds)
-    form, count = kernel.weights.form, math.prod(kernel.weights.form.grid(p.extent))
+    form = min(forms, key=usual_seconds) if len(forms) > 1 else forms[0]
+    kernel, count = kernel_for(form), math.prod(form.grid(p.extent))
     block = _blocks(kernel, target.l2_bytes, count, target.threads).tiles
     return Conf(
         summary=f"{form} in blocks of {block} tiles"
         + (f", {panels.product}" if p.is_integer else ""),
-        executor=GeneratedExecutor(kernel, functools.partial(_cut, kernel, target.l2_bytes)),
+        executor=GeneratedExecutor(kernel, functools.partial(_cut, form, kernel, target.l2_bytes)),
         packing=kernel.weights,
         packing_work=kernel.weights.packing_work(target.threads),
         work=_work(p, target, kernel, count),

@@ -167,8 +167,7 @@ class Guard:
             line = [place(index) for index in along(output, axis, form.tile[axis])]
             totals = [[Var(k.zero) for _ in starts] for _ in line]
             with loops(k, kernel) as tap, k.loop(ic, step=F32.longest_running_sum) as first:
-                axes = zip(self._tiles.window(tile), tap, form, strict=True)
-                corner = [cell + at * each.dilation for cell, at, each in axes]
+                corner = self._tiles.window(tile, tap)
                 pixels = self._tiles.line(tile, corner, output, axis, len(line))
                 subtotals, row = (
                     [[Var(k.zero) for _ in starts] for _ in line],

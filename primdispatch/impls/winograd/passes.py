@@ -125,7 +125,10 @@ class Back:
     def _store(self, sums: Any, pixel: Index, at: Index, lanes: Lanes) -> None:
         k, epilogue = self._k, self._layout.epilogue
         dst, pitch = k.array("dst", epilogue.dtype), k.arg("dst_pitch")
-        k.prefetch(dst + (pitch * pixel + (self._first + at)) + pitch * self._task.tiles.ahead, 2)
+        ahead = pitch * (
+            self._task.tiles.output_step(len(self._form.axes) - 1) * self._form.tile[-1]
+        )
+        k.prefetch(dst + (pitch * pixel + (self._first + at)) + ahead, level=2)
         exact = sums >> self._form.shift if self._task.is_integer else sums
         epilogue.store_pixel(k, exact, pixel, self._first + at, lanes)
 

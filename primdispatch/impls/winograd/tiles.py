@@ -11,7 +11,7 @@ from typing import NamedTuple
 from primdispatch.backends.cpu.jit.builder import Builder, Var
 from primdispatch.backends.cpu.jit.values import Flag, Index, Int, Ptr
 from primdispatch.backends.cpu.kernels.interleaving import first_output
-from primdispatch.backends.cpu.kernels.tasks import positions_from
+from primdispatch.backends.cpu.kernels.tasks import unravel
 from primdispatch.impls.winograd.forms import Form
 from primdispatch.ops.window import Triple
 
@@ -48,7 +48,8 @@ class Tile(NamedTuple):
 class Tiles:
     """`source` points at the group's first channel, and `zeros` stands in for the padding.
 
-    `spacing` is that of the outputs in a phase of a deconvolution.
+    `spacing` is that of the outputs in a phase of a deconvolution. The strides and the
+    dilation are run-time arguments, so that a network's dilated layers share their kernels.
     """
 
     def __init__(
@@ -62,47 +63,68 @@ class Tiles:
         count: Int,
     ) -> None:
         self.k, self.form, self.count, self._spacing = k, form, count, spacing
-        # The outputs from a tile to the next, as a rule; and the destination's pixels.
-        self._next = form.tile[-1] if form.axes[-1].output_step == 1 else 1
-        self.ahead = self._next * (spacing[-1] if spacing else 1)
         self._source, self._zeros, self._first = source, zeros, first
-        self._in, self._out, self._pad, self._grid = (
+        self._in, self._out, self._pad, self._grid, self._strides, self._dilation, self._steps = (
             [k.arg(f"{name}_{axis}") for axis in "dhw"[-len(form.axes) :]]
-            for name in ("in", "out", "pad", "tiles")
+            for name in ("in", "out", "pad", "tiles", "stride", "dilation", "step")
         )
+        self._cell_steps = list(map(Int.__mul__, self._strides, self._steps))
         self._starts = [k.stack(len(axis.pieces)).words() for axis in form]
-        for axis, table in zip(form, self._starts, strict=True):
+        for axis, dilation, table in zip(form, self._dilation, self._starts, strict=True):
             for n, piece in enumerate(axis.pieces):
-                k.store_word(table + n, k.integer(piece.first * axis.dilation))
+                k.store_word(table + n, dilation * piece.first)
 
     @contextlib.contextmanager
     def each(self) -> Iterator[Tile]:
-        position, advance = positions_from(self.k, self._first, self._grid[::-1])
-        with self.k.loop(self.count) as index:
-            image, *place = (at.get() for at in position[::-1])
-            tile = Tile(index, image, [], [])
-            for at, axis, size in zip(place, self.form, self._out, strict=True):
-                step = axis.output_step
-                tile.first.append(first := at // step * (step * axis.tile) + at % step)
-                left = (size - first + (step - 1)) // step
-                tile.counts.append(left.at_most(axis.tile) if axis.tile > 1 else 1)
-            yield tile
-            advance()
+        """Along an axis, the `step` tiles whose outputs interleave come one after another."""
+        k, (start, *place) = self.k, unravel(self._first, self._grid[::-1])[::-1]
+        image, firsts, turns = Var(start), [], []
+        for at, tile, step in zip(place, self.form.tile, self._steps, strict=True):
+            period, turn = divmod(at, step)
+            firsts.append(Var(period * (step * tile) + turn))
+            turns.append(Var(turn))
 
-    def window(self, tile: Tile) -> list[Int]:
-        """The cell that the first output's first tap reads."""
-        axes = zip(tile.first, self.form, self._pad, strict=True)
-        return [first * axis.stride - pad for first, axis, pad in axes]
+        def advance(axis: int) -> None:
+            if axis < 0:
+                image.set(image.get() + 1)
+                return
+            first, turn, step = firsts[axis], turns[axis], self._steps[axis]
+            is_last = (turn.get() + 1).equals(step)
+            first.set(
+                first.get() + k.select(is_last, step * (self.form.tile[axis] - 1) + 1, k.integer(1))
+            )
+            turn.set(k.select(is_last, k.integer(0), turn.get() + 1))
+            with k.when(first.get() >= self._out[axis], rare=True):
+                first.set(k.integer(0))
+                turn.set(k.integer(0))
+                advance(axis - 1)
+
+        with k.loop(self.count) as number:
+            corner = [first.get() for first in firsts]
+            yield Tile(
+                number, image.get(), corner, list(map(self._outputs, range(len(corner)), corner))
+            )
+            advance(len(corner) - 1)
+
+    def _outputs(self, axis: int, first: Int) -> Index:
+        """That a tile has along an axis."""
+        tile, step, left = self.form.tile[axis], self._steps[axis], self._out[axis] - first
+        if tile == 1:
+            return 1
+        count = Var(self.k.integer(tile))
+        with self.k.when(left <= step * (tile - 1), rare=True):
+            count.set((left + step - 1) // step)
+        return count.get()
+
+    def window(self, tile: Tile, tap: Sequence[Index]) -> list[Int]:
+        """The cell that the first output reads at a tap of the kernel."""
+        axes = zip(tile.first, self._strides, self._pad, tap, self._dilation, strict=True)
+        return [first * stride - pad + at * dilation for first, stride, pad, at, dilation in axes]
 
     def corner(self, tile: Tile, piece: Sequence[Index]) -> list[Int]:
         """The first cell that a piece reads."""
-        axes = zip(self.window(tile), self.form, piece, self._starts, strict=True)
-        return [
-            cell + (axis.pieces[n].first * axis.dilation)
-            if isinstance(n, int)
-            else cell + self.k.load_int(starts + n)
-            for cell, axis, n, starts in axes
-        ]
+        axes = zip(self.window(tile, [0] * len(piece)), piece, self._starts, strict=True)
+        return [cell + self.k.load_int(starts + n) for cell, n, starts in axes]
 
     def pixel(self, tile: Tile, corner: Sequence[Int], index: Sequence[Index]) -> Ptr:
         """So many of a piece's cells from the corner."""
@@ -112,9 +134,9 @@ class Tiles:
         self, tile: Tile, corner: Sequence[Int], index: Sequence[Index], axis: int, count: int
     ) -> list[Ptr]:
         """That pixel, and the next ones along an axis."""
-        k, axes = self.k, zip(corner, index, self.form, strict=True)
-        cell = [first + at * each.cell_step for first, at, each in axes]
-        pitch, step = k.arg("src_pitch"), self.form.axes[axis].cell_step
+        k, axes = self.k, zip(corner, index, self._cell_steps, strict=True)
+        cell = [first + at * step for first, at, step in axes]
+        pitch, step = k.arg("src_pitch"), self._cell_steps[axis]
         first = self._source + flat([tile.image, *cell], [0, *self._in]) * pitch
         for size in self._in[axis + 1 :]:
             pitch *= size
@@ -136,16 +158,16 @@ class Tiles:
         return [pixel.get() for pixel in pixels]
 
     def prefetch_source(self, line: list[Ptr], axis: int) -> None:
-        """Ask for the pixels that the next tile reads in place of these, and this one does not."""
-        ahead = self.k.arg("src_pitch") * (self._next * self.form.axes[-1].stride)
-        overlaps = axis == len(self._in) - 1 and self._next > 1
-        for pixel in line[-self._next :] if overlaps else line:
+        """Ask for the new pixels of the tile that follows this one along the width."""
+        tile = self.form.tile[-1]
+        ahead = self.k.arg("src_pitch") * (self._cell_steps[-1] * tile)
+        for pixel in line[-tile:] if axis == len(self._in) - 1 else line:
             self.k.prefetch(pixel + ahead, level=2)
 
     def output(self, tile: Tile, index: Sequence[Index]) -> Index:
         """The destination's pixel for one of a tile's outputs."""
-        axes = zip(tile.first, index, self.form, strict=True)
-        place = [first + at * axis.output_step for first, at, axis in axes]
+        axes = zip(tile.first, index, self._steps, strict=True)
+        place = [first + at * step for first, at, step in axes]
         if not self._spacing:
             return flat([tile.image, *place], [0, *self._out])
         missing = [self.k.integer(0)] * (3 - len(place))
@@ -153,7 +175,7 @@ class Tiles:
 
     def output_step(self, axis: int) -> Index:
         """The destination's pixels from one output to the next along an axis."""
-        step, names = self.form.axes[axis].output_step, "dhw"[-len(self._out) :]
+        step, names = self._steps[axis], "dhw"[-len(self._out) :]
         if not self._spacing:
             return math.prod(self._out[axis + 1 :], start=step)
         sizes = [self.k.arg(f"dst_{name}") for name in names[axis + 1 :]]
@@ -164,9 +186,9 @@ class Tiles:
     ) -> tuple[Flag, list[Ptr]]:
         """The pixels at all combinations of these rising indices, and whether all of them exist."""
         pitch, flags, offsets = self.k.arg("src_pitch"), [], []
-        axes = list(zip(corner, indices, self.form, self._in, strict=True))
-        for first, own, axis, size in axes[::-1]:
-            cells = [first + at * axis.cell_step for at in own]
+        axes = list(zip(corner, indices, self._cell_steps, self._in, strict=True))
+        for first, own, step, size in axes[::-1]:
+            cells = [first + at * step for at in own]
             flags += [cells[0].within(size), cells[-1].within(size)]
             offsets.append([cell * pitch for cell in cells])
             pitch *= size
