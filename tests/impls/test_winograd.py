@@ -19,6 +19,9 @@ from primdispatch.impls.winograd.transforms import transforms
 from primdispatch.ops.descriptors import normalise
 
 every_entry = pytest.mark.parametrize("entry", entries("winograd"))
+generated_entries = pytest.mark.parametrize(
+    "entry", [e for e in entries("winograd") if is_generated(*e.values)]
+)
 
 
 def same(ic, oc, size, kernel, **others):
@@ -80,7 +83,7 @@ def test_non_finite_values_and_post_ops_between_slices_of_wider_arrays(entry, na
     assert 0.5 < np.isfinite(case.check((x, w, b), impl=entry, threads=3)).mean() < 1
 
 
-@pytest.mark.parametrize("entry", [e for e in entries("winograd") if is_generated(*e.values)])
+@generated_entries
 @pytest.mark.parametrize("name", ["7x1", "stride 2", "groups", "3-D", "up 4x4"])
 def test_integers_are_exact(entry, name):
     WINDOWS[name].but(dtype="uint8", bias="int32", zero_points="data").check(impl=entry)
@@ -141,25 +144,24 @@ def test_what_it_refuses(text, code):
     assert code in reasons(pdx.explain(pdx.ConvDesc.parse(text)), "winograd:numpy")
 
 
-def test_large_images_of_like_size_share_a_kernel():
-    def kernel(height, width):
-        desc = pdx.ConvDesc.parse(f"mb1ic32oc32_ih{height}kh3ph1_iw{width}kw3pw1")
-        attr = pdx.Attr(impl="winograd", threads=2)
-        executor = choose(normalise(desc, attr), attr).primitive.conf.executor
-        return getattr(executor, "kernel", executor)
+@generated_entries
+def test_large_images_of_like_size_and_any_dilation_share_a_kernel(entry):
+    def kernel(height, width, gap=0):
+        desc = pdx.ConvDesc.parse(f"mb1ic64oc64_ih{height}kh3ph1_iw{width}kw3pw1dw{gap}")
+        attr = pdx.Attr(impl=entry, threads=2)
+        return choose(normalise(desc, attr), attr).primitive.conf.executor.kernel
 
-    assert len({kernel(height, 250 - height) for height in range(100, 150)}) == 1
+    assert {kernel(height, 250 - height) for height in range(100, 150)} == {kernel(125, 125, 1)}
 
 
-@pytest.mark.parametrize("entry", [e for e in entries("winograd") if is_generated(*e.values)])
+@generated_entries
 @pytest.mark.parametrize("function", [pdx.conv, pdx.conv_transpose])
-def test_a_network_keeps_its_form_at_another_size(entry, function, monkeypatch):
-    w, packed, pack = normal(64, 64, 3, 3), [], Transformed.pack
+def test_a_network_keeps_its_form_at_another_size(entry, function, monkeypatch, force_side):
+    w, packed, pack = normal(16, 16, 3, 3), [], Transformed.pack
     monkeypatch.setattr(Transformed, "pack", lambda *all: packed.append(all[0].form) or pack(*all))
-    small, large = normal(1, 64, 12, 12), normal(1, 64, 15, 15)
-    for x in (small, large):
-        net = pdx.plan(lambda x: function(x, w, padding=1), x, impl=entry)
-        net(x)
-    assert len(set(packed)) == len(packed) == 2
-    assert_close(net(small), function(small.astype(float), w, padding=1))
-    assert len(packed) == 2
+    force_side(4)
+    net = pdx.plan(lambda x: function(x, w, padding=1), normal(1, 16, 12, 12), impl=entry)
+    force_side(6)
+    x = normal(1, 16, 15, 15)
+    assert_close(net(x), function(x.astype(float), w, padding=1, algorithm="direct"))
+    assert [form.sides for form in packed] == [(4, 4)]

@@ -11,7 +11,7 @@ import attrs
 import numpy as np
 
 from primdispatch.backends.numpy import gemm
-from primdispatch.backends.numpy.blas import blas_threads
+from primdispatch.backends.numpy.blas import blas_threads, small_product_limit
 from primdispatch.backends.numpy.buffers import array_of, shaped
 from primdispatch.backends.numpy.calls import copy_call
 from primdispatch.backends.numpy.direct import direct_sums
@@ -19,8 +19,7 @@ from primdispatch.backends.numpy.executor import Band, NumpyExecutor
 from primdispatch.backends.numpy.guards import is_whole, sums_at, window_max
 from primdispatch.backends.numpy.packing import flush_subnormals
 from primdispatch.backends.numpy.windows import copy_runs, padded, sliding
-from primdispatch.core.cost import Work
-from primdispatch.core.counting import ceil_div, round_up
+from primdispatch.core.counting import round_up
 from primdispatch.core.implementation import Conf, Target
 from primdispatch.core.problem import Layout
 from primdispatch.core.program import Call
@@ -28,13 +27,13 @@ from primdispatch.core.strides import Shape
 from primdispatch.core.types import F32
 from primdispatch.core.view import View
 from primdispatch.desc.dtypes import NUMPY_DTYPES, Array
-from primdispatch.impls.winograd.choice import usual_tiles
 from primdispatch.impls.winograd.forms import Form
 from primdispatch.impls.winograd.limits import HEADER_VALUES, Limits, running_terms
 from primdispatch.ops.convolution.problem import Convolution
 
 LONGEST_RUNNING_SUM = F32.longest_running_sum  # see `gemm.reduction_piece`
 _KRONECKER_NOISE = 1.25  # its factors are rounded, and its sums longer than those of one axis
+_PASSES_WITH_REPACKING = 9  # over the tiles, where BLAS has no kernel for small products (Zen 3)
 _SPARSE = 4  # gathering the windows of more than one output in so many is slower than summing all
 
 
@@ -235,41 +234,35 @@ class _Executor(NumpyExecutor):
         return np.asarray(~((peaks / limits.ratio <= windows) & (peaks <= limits.largest)))
 
 
-def _work(p: Convolution, target: Target, form: Form, count: int) -> Work:
-    """For so many tiles."""
-    positions, inputs = form.positions, form.pieces * p.in_channels
-    work = gemm.blas_work(positions * p.groups, count, form.pieces * p.ic, p.oc, target.threads)
-    transforms = (
-        4 * positions * count * (positions * inputs + math.prod(form.tile) * p.out_channels)
+def _conf(p: Convolution, target: Target, form: Form) -> Conf:
+    product = gemm.GroupedProduct.of(p, Layout.CHANNELS_LAST, target.threads)
+    whole, outputs = _whole_extent(form, p.extent), math.prod(form.tile)
+    positions, count, inputs = (
+        form.positions,
+        math.prod(whole) // outputs,
+        form.pieces * p.in_channels,
     )
+    work = gemm.blas_work(positions * p.groups, count, form.pieces * p.ic, p.oc, target.threads)
+    transforms = 4 * positions * count * (positions * inputs + outputs * p.out_channels)
+    passes = 1 if small_product_limit(target.threads) else _PASSES_WITH_REPACKING
     copied = (
-        2 * p.src_elements
+        5 * p.src_elements  # for the padding and the guard
         + gemm.copy_cost(positions * count * inputs, p.ic)
-        + gemm.copy_cost(p.dst_elements, p.out_channels)
-        + positions * count * (inputs + p.out_channels)
-        + 3 * p.src_elements
+        + gemm.copy_cost(p.dst_elements, p.out_channels) * (1 if whole == p.extent else 2)
+        + passes * positions * count * (inputs + p.out_channels)
     )
     work = attrs.evolve(work, flops=work.flops + transforms)
-    return gemm.with_copies(work, p, copied, 48 + 2 * form.pieces)
-
-
-def numpy_conf(p: Convolution, target: Target, forms: list[Form]) -> Conf:
-    """With the quickest of these forms."""
-
-    def usual_seconds(form: Form) -> float:
-        tiles = p.batch * math.prod(map(usual_tiles, form, p.spatial(p.out_size)))
-        work = _work(p, target, form, math.ceil(tiles))
-        packed = form.positions * form.pieces * p.in_channels * p.oc if p.packs_each_call else 0
-        return target.seconds(work) + target.seconds(gemm.with_copies(Work(), p, packed, 0))
-
-    form = min(forms, key=usual_seconds)
-    product = gemm.GroupedProduct.of(p, Layout.CHANNELS_LAST, target.threads)
-    count = p.batch * math.prod(map(ceil_div, _whole_extent(form, p.extent)[-p.rank :], form.tile))
     return _Executor(form=form, product=product, adds_bias=True).conf(
         p,
         target,
         f"{form} with Kronecker transforms",
         Packing(form, p.weights_shape, p.arithmetic.name, product.width),
-        _work(p, target, form, count),
+        gemm.with_copies(work, p, copied, 48 + 2 * form.pieces),
         band_multiple=form.period,
     )
+
+
+def numpy_conf(p: Convolution, target: Target, forms: list[Form]) -> Conf:
+    """With the quickest of these forms."""
+    confs = (_conf(p, target, form) for form in forms)
+    return min(confs, key=lambda conf: conf.seconds(p, target))
