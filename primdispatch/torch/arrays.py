@@ -49,8 +49,10 @@ def to_array(tensor: Any) -> Array:
     array: Array
     if tensor.dtype is torch.bfloat16:
         array = to_array(tensor.resolve_neg().view(torch.int16)).view(DTYPES[torch.bfloat16])
+    elif type(tensor) is torch.nn.Parameter:
+        array = tensor.numpy(force=True)  # it is quicker, but forbids any later `resize_`
     else:
-        array = tensor.numpy(force=True)
+        array = np.from_dlpack(tensor.detach().resolve_neg())
     return array
 
 

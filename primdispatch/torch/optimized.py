@@ -1,5 +1,6 @@
 """`optimize`, and the module that it returns."""
 
+import functools
 from collections.abc import Iterator, Mapping
 from typing import Any, Self
 
@@ -47,7 +48,7 @@ def optimize(model: Any, example: Any, **attr: Any) -> "Optimized":
     runner = Runner(_private(model), choices)
     with torch.no_grad(), torch.random.fork_rng(devices=[]):
         runner.rehearse(args, kwargs, lambda: _private(model))
-    return Optimized(runner)
+    return _optimized(runner)
 
 
 class Optimized(torch.nn.Module):  # type: ignore[misc]
@@ -94,6 +95,9 @@ class Optimized(torch.nn.Module):  # type: ignore[misc]
         else:
             self._members.set(name, value)
 
+    def _get_name(self) -> str:
+        return f"Optimized[{type(self).__name__}]"
+
     def __dir__(self) -> list[str]:
         return sorted({*super().__dir__(), *dir(self._runner.model)})
 
@@ -108,7 +112,17 @@ class Optimized(torch.nn.Module):  # type: ignore[misc]
 def restore(stored_format: int, model: Any, choices: Mapping[str, Any]) -> Optimized:
     """Stored pickles name this function, so it must keep its name and its module."""
     check_format("model", stored_format, _FORMAT)
-    return Optimized(Runner(model, choices))
+    return _optimized(Runner(model, choices))
+
+
+def _optimized(runner: Runner) -> Optimized:
+    return _class_named(type(runner.model).__name__)(runner)
+
+
+@functools.cache
+def _class_named(name: str) -> type[Optimized]:
+    """Hugging Face's pipelines tell what a model is by the name of its class."""
+    return type(name, (Optimized,), {})
 
 
 def _private(model: Any) -> Any:

@@ -80,6 +80,7 @@ def test_attributes_and_methods_are_the_models(monkeypatch):
     assert (fast.width, fast.gain, fast.config.offset, fast.conv.stride) == (4, 2.0, 1, (1, 1))
     assert inspect.signature(fast.forward) == inspect.signature(model.forward)
     assert "predict" in dir(fast)
+    assert (type(fast).__name__, repr(fast)) == ("Scorer", "Optimized[Scorer]()")
     with pytest.raises(AttributeError, match=r"Scorer.*'absent'"):
         _ = fast.absent
     wider = drawn(1, 4, 6, 9)

@@ -196,6 +196,11 @@ class TestOneModule:
         assert_same(first, model, X)
         assert not first.requires_grad
 
+    def test_the_caller_may_still_resize_its_input(self, model, fast):
+        x = X.clone()
+        fast(x)
+        assert_same(fast(x.resize_(1, 4, 6, 9).normal_()), model, x)
+
     def test_threads_call_it_at_once(self, model, fast):
         inputs = [torch.randn(1, 4, 30 + n % 3, 40) for n in range(40)]
         with ThreadPoolExecutor(4) as callers:

@@ -33,7 +33,10 @@ class _Watch:
             ):
                 kept[place] = place.value
         values = [value for value in kept.values() if id(value) not in holders]
-        self._dicts = [value for value in values if isinstance(value, dict)]
+        dicts = [value for value in values if isinstance(value, dict)]
+        self._dicts = [each for each in dicts if not _is_flat(each)]
+        self._flat = list(filter(_is_flat, dicts))  # such as a thousand labels, or no hooks
+        self._flat_copies = list(map(dict, self._flat))
         self._lists = [value for value in values if isinstance(value, list | deque)]
         self._tensors = list(filter(torch.is_tensor, values))
         self._arrays = [value for value in values if isinstance(value, np.ndarray)]
@@ -45,6 +48,11 @@ class _Watch:
         self._held, self._digests = self._now()
 
     def has_changed(self) -> bool:
+        try:
+            if self._flat != self._flat_copies:
+                return True
+        except (RuntimeError, ValueError):  # a number has become an array
+            return True
         held, digests = self._now()
         if digests != self._digests or len(held) != len(self._held):
             return True
@@ -52,13 +60,16 @@ class _Watch:
 
     def _now(self) -> tuple[list[Any], list[Any]]:
         """The objects that are referred to, and numbers that change with their content."""
-        filled = list(filter(None, self._dicts))  # most hold hooks, and are empty
-        held = list(itertools.chain(*filled, *map(dict.values, filled), *self._lists))
+        held = list(itertools.chain(*self._dicts, *map(dict.values, self._dicts), *self._lists))
         for value in self._others:
             items = held_by(value).items()
             held += [each for key, each in items if (id(value), key) not in self._ignored]
         digests = [*map(version_of, self._tensors), *map(storage_of, self._tensors)]
         return held, [*digests, *map(hidden_content, self._arrays), *map(len, self._lists)]
+
+
+def _is_flat(mapping: dict[Any, Any]) -> bool:
+    return all(isinstance(value, SCALARS) for value in mapping.values())
 
 
 def _has_slots(place: Place) -> bool:
