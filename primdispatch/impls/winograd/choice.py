@@ -6,6 +6,7 @@ import functools
 from collections.abc import Iterator
 
 from primdispatch.core.counting import ceil_div
+from primdispatch.core.types import S64
 from primdispatch.impls.winograd.forms import Axis, Form
 from primdispatch.impls.winograd.limits import running_terms, usual_ratio
 from primdispatch.impls.winograd.transforms import MOST_PRODUCTS, WHOLE_PRODUCTS
@@ -79,7 +80,7 @@ def forms_for(p: Convolution, longest_sum: int) -> list[Form]:
     """Those that are accurate enough, with running sums of that many terms."""
     forms = list(map(_form, dict.fromkeys(_candidates(p))))
     forms = [form for form in forms if max(form.tile) > 1] or forms
-    if p.is_integer:
+    if p.is_integer or p.arithmetic is S64:  # exactness decides for these
         return forms
 
     def is_trusted(form: Form) -> bool:
