@@ -1,29 +1,25 @@
-"""Race CUDA layers against cuDNN, and time whole networks: python benchmarks/gpu.py [SUITE...]
+"""Race CUDA layers against cuDNN: python benchmarks/gpu.py [SUITE...]
 
 It needs the `cuda` extra and PyTorch with CUDA. docs/gpu.md has the method and the figures.
 """
 
 import argparse
-import functools
 import math
 import statistics
-import time
 from typing import NamedTuple
 
 import torch
-from gpu_networks import NETWORKS, Ours, Reference
+from gpu_turns import captured, host_microseconds, in_turns, random, setting
 from torch.nn import functional
 
 import primdispatch as pdx
 
 ROTATED_BYTES = 200e6  # four times an H100's L2, so that data comes from memory
-ROUNDS = 7
-NETWORK_BATCHES, NETWORK_CALLS, NETWORK_TOLERANCE = (1, 32), 8, 3e-3
 
 
 class Layer(NamedTuple):
     ic: int
-    size: int | tuple[int, int]
+    size: int | tuple[int, ...]  # one number for a square
     oc: int
     kernel: int
     stride: int
@@ -34,10 +30,15 @@ class Layer(NamedTuple):
     dtype: torch.dtype = torch.float16
     f32_weights: bool = False  # for us; cuDNN takes only the source's type
 
+    @property
+    def sides(self):
+        return self.size if isinstance(self.size, tuple) else (self.size,) * 2
+
     def __str__(self):
         kind = "deconv " if self.transposed else f"g{self.groups} " if self.groups > 1 else ""
         kind += "f32 " if self.dtype == torch.float32 else ""
-        return f"{kind}{self.ic}->{self.oc} at {self.size} k{self.kernel} s{self.stride}"
+        shape = "x".join(map(str, (self.batch, *self.sides)))
+        return f"{kind}{self.ic}->{self.oc} at {shape} k{self.kernel} s{self.stride}"
 
 
 # fmt: off
@@ -63,19 +64,44 @@ SUITES = {
     "depthwise": [Layer(c, size, c, 3, stride, n, groups=c) for c, size, stride, n in MOBILENET],
     "upscale": [UPSCALE],
     "upscale_f32": [UPSCALE._replace(dtype=torch.float32)],
+    "strict_f32": [
+        Layer(c, size, c, k, 1, 1, batch=32, dtype=torch.float32)
+        for c, size, k in ((32, 112, 3), (64, 56, 3), (256, 14, 3), (512, 28, 1))
+    ],
+    "groups": [
+        Layer(c, size, c, 3, 1, 1, groups=c // width)
+        for c, size, width in ((128, 56, 4), (256, 28, 8), (512, 14, 16), (1024, 7, 32))
+    ],
+    "small_batch": [
+        Layer(ic, size, oc, k, 1, 1, batch=batch)
+        for ic, size, oc, k, batch in (
+            (512, 7, 512, 3, 1),
+            (1280, 16, 1280, 3, 2),
+            (256, 14, 256, 3, 1),
+            (2048, 7, 512, 1, 4),
+        )
+    ],
+    "large_images": [
+        Layer(ic, (720, 1280), oc, k, 1, 1, batch=1)
+        for ic, oc, k in ((3, 64, 3), (64, 64, 3), (48, 16, 3), (64, 3, 3), (32, 3, 5))
+    ],
+    "volumes": [
+        Layer(ic, (side,) * 3, oc, 3, stride, 1, batch=2)
+        for ic, side, oc, stride in (
+            (1, 96, 32, 1),
+            (32, 96, 32, 1),
+            (64, 48, 128, 2),
+            (256, 12, 256, 1),
+        )
+    ],
 }
-
-
-def random(*shape, dtype, scale=1.0):
-    values = (torch.randn(shape, device="cuda") * scale).to(dtype)
-    return values.contiguous(memory_format=torch.channels_last) if len(shape) == 4 else values
 
 
 def contenders(layer, x):
     """Our plan, and functions of the source: cuDNN's ways to the same result, and its bare sums."""
-    ic, k = layer.ic // layer.groups, layer.kernel
+    ic, k, rank = layer.ic // layer.groups, layer.kernel, len(layer.sides)
     channels = (ic, layer.oc) if layer.transposed else (layer.oc, ic)
-    w = random(*channels, k, k, dtype=layer.dtype, scale=(ic * k * k) ** -0.5)
+    w = random(*channels, *[k] * rank, dtype=layer.dtype, scale=(ic * k**rank) ** -0.5)
     b = random(layer.oc, dtype=layer.dtype)
     if layer.transposed:
 
@@ -86,55 +112,21 @@ def contenders(layer, x):
         exact = upscale(x.double(), w.double(), b.double())
         return exact, {"ours": plan, "eager": upscale, "bare": lambda x: upscale(x, b=None)}
 
-    window = ((layer.stride,) * 2, (k // 2,) * 2, (1, 1), layer.groups)
+    window = ((layer.stride,) * rank, (k // 2,) * rank, (1,) * rank, layer.groups)
+    conv = getattr(functional, f"conv{rank}d")
     options = dict(zip(("stride", "padding", "dilation", "groups"), window, strict=True))
-    return functional.conv2d(x.double(), w.double(), b.double(), *window).relu(), {
+    return conv(x.double(), w.double(), b.double(), *window).relu(), {
         "ours": pdx.plan_conv(
             x, w.float() if layer.f32_weights else w, b, post_ops="relu", **options
         ),
-        "eager": lambda x: functional.conv2d(x, w, b, *window).relu_(),
+        "eager": lambda x: conv(x, w, b, *window).relu_(),
         "fused": lambda x: torch.cudnn_convolution_relu(x, w, b, *window),
-        "bare": lambda x: functional.conv2d(x, w, None, *window),
+        "bare": lambda x: conv(x, w, None, *window),
     }
 
 
-def captured(function, sources):
-    """A graph of one call on each source. The results stay alive, so each has its own memory."""
-    graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph):
-        results = [function(x) for x in sources]
-    return graph, results
-
-
-def microseconds(run, calls):
-    start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
-    run()  # keeps the device busy while the timed one is launched
-    start.record()
-    run()
-    end.record()
-    end.synchronize()
-    return start.elapsed_time(end) * 1e3 / calls
-
-
-def in_turns(runs, calls):
-    """The median time of one call, for runs that each make so many."""
-    rounds = [[microseconds(run, calls) for run in runs.values()] for _ in range(ROUNDS)]
-    return dict(zip(runs, map(statistics.median, zip(*rounds, strict=True)), strict=True))
-
-
-def host_microseconds(function, x, calls=100):
-    """The time for which one call holds up Python."""
-    function(x)
-    torch.cuda.synchronize()
-    start = time.perf_counter()
-    for _ in range(calls):
-        function(x)
-    return (time.perf_counter() - start) * 1e6 / calls
-
-
 def race(layer):
-    size = layer.size if isinstance(layer.size, tuple) else (layer.size,) * 2
-    x = random(layer.batch, layer.ic, *size, dtype=layer.dtype)
+    x = random(layer.batch, layer.ic, *layer.sides, dtype=layer.dtype)
     exact, functions = contenders(layer, x)
     for name, function in functions.items():
         error = float((function(x) - exact).norm() / exact.norm())
@@ -151,11 +143,11 @@ def race(layer):
 
 def row(name, ours, cudnn, bare, note=""):
     ratios = f"{cudnn / ours:7.2f}{bare / ours:7.2f}"
-    print(f"{name:<40}{ours:9.1f}{cudnn:9.1f}{bare:9.1f}{ratios}  {note}", flush=True)
+    print(f"{name:<44}{ours:9.1f}{cudnn:9.1f}{bare:9.1f}{ratios}  {note}", flush=True)
 
 
 def race_layers(name):
-    print(f"\n{name:<40}{'ours':>9}{'cuDNN':>9}{'bare':>9}{'cuDNN':>7}{'bare':>7}")
+    print(f"\n{name:<44}{'ours':>9}{'cuDNN':>9}{'bare':>9}{'cuDNN':>7}{'bare':>7}")
     totals, host = [0.0] * 3, []
     for layer in SUITES[name]:
         impl, times, held = race(layer)
@@ -166,52 +158,17 @@ def race_layers(name):
     row("total", *totals, f"a call holds Python for {ours:.0f}, eager PyTorch's {theirs:.0f}")
 
 
-def race_network(network, batch, shows_layers):
-    """Plain calls, each of which replays our graph, and the same calls in one of PyTorch's."""
-    shape = (batch, 3, NETWORKS[network], NETWORKS[network])
-    sources = [random(*shape, dtype=torch.float16) for _ in range(NETWORK_CALLS)]
-    ours = pdx.plan(functools.partial(Ours().run, network), sources[0])
-    with torch.backends.cudnn.flags(enabled=True, benchmark=False, allow_tf32=False):
-        exact = Reference().run(network, sources[0][-2:].float())
-    error = float((ours(sources[0])[-2:] - exact).norm() / exact.norm())
-    if not error <= NETWORK_TOLERANCE:
-        raise SystemExit(f"{network.__name__} is wrong: relative error {error:.2g}")
-
-    def calls():
-        for x in sources:
-            ours(x)
-
-    graph, _results = captured(ours, sources)
-    times = in_turns({"calls": calls, "captured": graph.replay}, NETWORK_CALLS).values()
-    cells = "".join(f"{t:10.1f}" for t in (*times, host_microseconds(ours, sources[0], 20)))
-    print(f"{f'{network.__name__}, batch {batch}':<28}{cells}{error:10.1e}", flush=True)
-    if shows_layers:
-        print(ours.profile(sources[0]), end="\n\n")
-
-
 def main():
-    networks = {network.__name__: network for network in NETWORKS}
-    known = [*SUITES, "networks", *(f"networks:{name}" for name in networks)]
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("suites", nargs="*", metavar="SUITE", help=", ".join(known))
-    parser.add_argument("--layers", action="store_true", help="print each network's profile")
-    arguments = parser.parse_args()
-    names = arguments.suites or [*SUITES, "networks"]
-    if unknown := set(names) - set(known):
+    parser.add_argument("suites", nargs="*", metavar="SUITE", help=", ".join(SUITES))
+    names = parser.parse_args().suites or list(SUITES)
+    if unknown := set(names) - set(SUITES):
         parser.error(f"unknown suites: {', '.join(unknown)}")
     torch.backends.cudnn.allow_tf32 = False
     torch.backends.cudnn.benchmark = True
-    versions = f"cuDNN {torch.backends.cudnn.version()}, PyTorch {torch.__version__}"
-    print(f"{torch.cuda.get_device_name()}, {versions}. Microseconds, and theirs over ours.")
+    print(setting())
     for name in names:
-        if name in SUITES:
-            race_layers(name)
-            continue
-        heads = "".join(f"{head:>10}" for head in ("calls", "captured", "in Python", "error"))
-        print(f"\n{name:<28}{heads}")
-        for network in [networks[name.partition(":")[2]]] if ":" in name else NETWORKS:
-            for batch in NETWORK_BATCHES:
-                race_network(network, batch, arguments.layers)
+        race_layers(name)
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""The networks of networks.py: published architectures with random weights, and their inputs."""
+"""The networks of the races: published architectures with random weights, and their inputs."""
 
 from collections.abc import Callable
 
@@ -60,6 +60,12 @@ def published(family: str, head: str = "ForImageClassification", **config) -> Ca
     return make
 
 
+def efficientnet_b0() -> nn.Module:
+    model = published("EfficientNet", width_coefficient=1, depth_coefficient=1, hidden_dim=1280)()
+    model.model.efficientnet.pooler = nn.AdaptiveAvgPool2d(1)  # OpenVINO refuses its huge window
+    return model
+
+
 def whisper_encoder() -> nn.Module:
     """Whisper tiny's, on ten seconds of speech."""
     settings = transformers.WhisperConfig(max_source_positions=500)
@@ -71,6 +77,7 @@ NETWORKS: dict[str, tuple[Callable[[], nn.Module], tuple[int, ...]]] = {
     "resnet50": (published("ResNet"), PHOTOGRAPH),
     "regnet_y": (published("RegNet"), PHOTOGRAPH),
     "mobilenet_v2": (published("MobileNetV2"), PHOTOGRAPH),
+    "efficientnet_b0": (efficientnet_b0, PHOTOGRAPH),
     "convnext_tiny": (published("ConvNext", layer_scale_init_value=0.1), PHOTOGRAPH),
     "mobilevit": (published("MobileViT"), (1, 3, 256, 256)),
     "vit_small": (

@@ -35,8 +35,6 @@ DTYPES = _Dtypes({torch.bool: np.dtype(bool)})
 
 def objection_to(tensor: Any) -> str | None:
     """Why a tensor, real or traced, cannot be an array."""
-    if tensor.device.type != "cpu":
-        return f"it runs on {tensor.device.type}"
     if type(tensor) not in _PLAIN or tensor.layout != torch.strided or tensor.is_nested:
         return "it takes or gives a special kind of tensor"
     if tensor.dtype not in _NAMES and tensor.dtype != torch.bool:
@@ -45,7 +43,7 @@ def objection_to(tensor: Any) -> str | None:
 
 
 def to_array(tensor: Any) -> Array:
-    """A view, with the tensor's strides."""
+    """A view of a CPU tensor, with its strides."""
     array: Array
     if tensor.dtype is torch.bfloat16:
         array = to_array(tensor.resolve_neg().view(torch.int16)).view(DTYPES[torch.bfloat16])

@@ -9,7 +9,7 @@ from torch._functorch.aot_autograd import make_boxed_func
 from torch.fx import GraphModule, Node
 from torch.fx.passes.split_module import split_module
 
-from primdispatch import Attr, InvalidArguments
+from primdispatch import InvalidArguments
 from primdispatch.torch.choices import checked_choices
 from primdispatch.torch.converted import Converted, Shared
 from primdispatch.torch.tracing import as_in_eager
@@ -30,7 +30,7 @@ def backend(
     """
     if mode not in (modes := torch._inductor.list_mode_options()):
         raise InvalidArguments(f"mode must be one of {', '.join(modes)}; got {mode!r}")
-    shared = Shared(Attr(**checked_choices(options or {})))
+    shared = Shared(checked_choices(options or {}))
     return compiler(lambda module: Converted(module, shared).run)(graph, example_inputs)
 
 

@@ -3,17 +3,17 @@
 import operator
 import statistics
 import time
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import attrs
 import torch
 from torch import fx
+from torch.utils import _pytree as pytree
 
-from primdispatch.desc.attr import Attr
 from primdispatch.graph.explanation import Row, outside
 from primdispatch.graph.primitives import Store
-from primdispatch.torch import threads
+from primdispatch.torch import devices, threads
 from primdispatch.torch.known import Constants, Known, Remembered
 from primdispatch.torch.nodes import (
     is_repeatable,
@@ -35,7 +35,7 @@ _TIMED_RUNS = 5  # of a node that PyTorch computes
 class Shared:
     """What all the graphs of one model have in common."""
 
-    attr: Attr
+    choices: Mapping[str, Any]  # fields of `Attr`
     store: Store = attrs.Factory(Store)
     constants: Constants = attrs.Factory(Constants)
 
@@ -47,7 +47,7 @@ class Converted:
         tidy(module.graph)
         self._source, self._shared = module, shared
         self._known = Known(module.graph, shared.constants)
-        self._partition = Partition(module.graph, self._known)
+        self._partition = Partition(module.graph, self._known, "fpmath" in shared.choices)
         self._graph = fx.Graph()
         self._made: dict[fx.Node, fx.Node] = {}  # the new graph's node for each of the old one's
         self._steps: dict[fx.Node, Segment | Row] = {}
@@ -94,8 +94,8 @@ class Converted:
                 for node in nodes:
                     self._leave(node)
             elif outputs := {node: partition.order_for(node) for node in nodes if node in read}:
-                attr, store = self._shared.attr, self._shared.store
-                segment = Segment(inputs[turn], outputs, known.constants, attr, store)
+                how = partition.device, self._shared.choices, self._shared.store
+                segment = Segment(inputs[turn], outputs, known.constants, *how)
                 self._steps[self._call(segment.run, inputs[turn], outputs)] = segment
         self._graph.output(fx.map_arg(source.output_node().args[0], self._value))
 
@@ -154,6 +154,7 @@ class _Timer(fx.Interpreter):  # type: ignore[misc]
         for _ in range(_TIMED_RUNS if may_repeat else 1):
             start = time.perf_counter()
             result = super().run_node(node)
+            devices.wait_for(pytree.tree_leaves(result))
             seconds.append(time.perf_counter() - start)
         self.seconds[node] = statistics.median(seconds)
         return result

@@ -11,6 +11,7 @@ from primdispatch.desc.dtypes import Array
 from primdispatch.graph.arithmetic import host
 from primdispatch.graph.nodes import Node
 from primdispatch.host.lru import ByteLru
+from primdispatch.torch import devices
 from primdispatch.torch.arrays import DTYPES, objection_to, to_array
 from primdispatch.torch.memory import hint_of
 from primdispatch.torch.nodes import (
@@ -34,7 +35,7 @@ class Constant:
         self._node = node
 
     def __call__(self) -> Array:
-        return to_array(computed([self._node], {})[0])
+        return to_array(computed([self._node], {})[0].cpu())
 
     def as_node(self) -> Node:
         (traced,) = tensors_of(self._node)
@@ -92,7 +93,7 @@ class Known:
 
 def _is_plain(node: fx.Node) -> bool:
     tensors = tensors_of(node)
-    return is_repeatable(node) and bool(tensors) and all(each.is_cpu for each in tensors)
+    return is_repeatable(node) and bool(tensors) and all(x.is_cpu or x.is_cuda for x in tensors)
 
 
 def _has_static_sizes(node: fx.Node) -> bool:
@@ -105,10 +106,16 @@ class Remembered:
     def __init__(self, wanted: list[fx.Node], numbers: list[fx.Node]) -> None:
         self._wanted, self._numbers = wanted, numbers
         self._kept: ByteLru[list[Any]] = ByteLru(_REMEMBERED_BYTES)
+        self._pinned: dict[int, list[Any]] = {}  # a caller's CUDA graph reads these
 
     def values(self, *numbers: Any) -> list[Any]:
         if (values := self._kept.get(numbers)) is None:
             values = computed(self._wanted, dict(zip(self._numbers, numbers, strict=True)))
+            if devices.is_being_captured():
+                return values  # they hold nothing until the caller's graph is replayed
+            devices.wait_for(values)  # any stream may read them, or those that they displace
             nbytes = sum(each.nbytes for each in values if torch.is_tensor(each)) if numbers else 0
             self._kept.put(numbers, values, max(nbytes, _REMEMBERED_BYTES // _SIZES_REMEMBERED))
+        elif devices.is_being_captured():
+            self._pinned[id(values)] = values
         return values

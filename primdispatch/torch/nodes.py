@@ -13,6 +13,8 @@ CONVOLUTIONS = {
     "convolution",
     *(f"conv{kind}{rank}d" for kind in ("", "_transpose") for rank in "123"),
 }
+PRODUCTS = {*CONVOLUTIONS, "linear", "matmul", "mv", "mm", "bmm", "addmm", "baddbmm", "einsum"}
+PRODUCTS |= {"scaled_dot_product_attention"}
 # Like the pointwise operators, these never give an argument's memory.
 _ALLOCATE = {"batch_norm", "group_norm", "layer_norm", "linear", "cat", *CONVOLUTIONS}
 _DROPOUTS = ("dropout", "feature_dropout", "alpha_dropout", "feature_alpha_dropout")

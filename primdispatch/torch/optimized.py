@@ -10,7 +10,7 @@ from primdispatch import InvalidArguments
 from primdispatch.api.stored_plan import check_format
 from primdispatch.desc import checks
 from primdispatch.graph.explanation import Explanation
-from primdispatch.torch.capture import copied
+from primdispatch.torch.capture import copied, seeds_kept
 from primdispatch.torch.choices import checked_choices
 from primdispatch.torch.members import Members
 from primdispatch.torch.runner import Runner
@@ -46,7 +46,7 @@ def optimize(model: Any, example: Any, **attr: Any) -> "Optimized":
         args, kwargs = example if isinstance(example, tuple) else (example,), {}
 
     runner = Runner(_private(model), choices)
-    with torch.no_grad(), torch.random.fork_rng(devices=[]):
+    with torch.no_grad(), seeds_kept():
         runner.rehearse(args, kwargs, lambda: _private(model))
     return _optimized(runner)
 

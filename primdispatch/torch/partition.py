@@ -9,6 +9,7 @@ from collections import defaultdict
 
 from torch.fx import Graph, Node
 
+from primdispatch.torch.devices import device_of, objection_to_place
 from primdispatch.torch.known import Known
 from primdispatch.torch.memory import Order, order_of
 from primdispatch.torch.nodes import (
@@ -19,15 +20,20 @@ from primdispatch.torch.nodes import (
     writes_to_shared,
 )
 from primdispatch.torch.operators import refusal
-from primdispatch.torch.worth import objection_to_network, objection_to_node
+from primdispatch.torch.worth import (
+    objection_to_network,
+    objection_to_node,
+    objection_to_strict_product,
+)
 
 # Like the pointwise operators, these give the same values for any strides, and as quickly.
 _INDIFFERENT = {"upsample_bicubic2d", "where", "masked_fill", "index_select"}
 
 
 class Partition:
-    def __init__(self, graph: Graph, known: Known) -> None:
-        self._graph, self._known = graph, known
+    def __init__(self, graph: Graph, known: Known, has_own_fpmath: bool) -> None:
+        self._graph, self._known, self._has_own_fpmath = graph, known, has_own_fpmath
+        self.device = device_of(self._calls())
         self.reasons: dict[Node, str] = {}  # of the nodes that PyTorch runs
         self.views: set[Node] = set()
         self.turns: dict[int, list[Node]] = {}  # in the order of running
@@ -63,11 +69,19 @@ class Partition:
                 source = node.args[0]
                 reason = "it is known" if self._known.has(source) else self.reasons.get(source)
             else:
-                reason = refusal(node) or objection_to_node(node, self._is_ours)
+                reason = self._objection_to(node)
             if reason:
                 self.reasons[node] = reason
             elif is_view(node):
                 self.views.add(node)
+
+    def _objection_to(self, node: Node) -> str | None:
+        return (
+            objection_to_place(node, self.device)
+            or refusal(node)
+            or objection_to_node(node, self._is_ours)
+            or (None if self._has_own_fpmath else objection_to_strict_product(node))
+        )
 
     def _take_turns(self) -> None:
         """PyTorch's nodes run as early as they can. Ours then move late, to where they are read."""
@@ -99,7 +113,7 @@ class Partition:
         """Leave to PyTorch the networks that would be slower. Whether there were any."""
         count = len(self.reasons)
         for index, nodes in self.turns.items():
-            if index % 2 and nodes and (reason := objection_to_network(nodes)):
+            if index % 2 and nodes and (reason := objection_to_network(nodes, self.device)):
                 self.reasons |= dict.fromkeys(nodes, reason)
         return len(self.reasons) > count
 

@@ -10,10 +10,18 @@ import torch
 from torch.fx import GraphModule
 from torch.utils import _pytree as pytree
 
-from primdispatch import Attr, InvalidArguments, PerformanceWarning
+from primdispatch import InvalidArguments, PerformanceWarning
 from primdispatch.graph.explanation import Explanation, Row
 from primdispatch.torch import threads
-from primdispatch.torch.capture import MISSING, Captures, Run, Snapshot, Uncapturable, cloned
+from primdispatch.torch.capture import (
+    MISSING,
+    Captures,
+    Run,
+    Snapshot,
+    Uncapturable,
+    cloned,
+    seeds_kept,
+)
 from primdispatch.torch.compiled import compiler
 from primdispatch.torch.converted import Converted, Shared
 
@@ -35,7 +43,7 @@ class Runner:
         self.model, self.choices = model, choices
         self.signature = inspect.signature(model.forward)
         self.captures = Captures(model, self._converted)
-        self._shared, self._this_call = Shared(Attr(**choices)), _Call()
+        self._shared, self._this_call = Shared(choices), _Call()
         self._in_pieces: Callable[..., Any] | None = None
         self._latest: list[Converted] = []
         self._notes = [] if threads.runtime() else ["PyTorch has no OpenMP threads to share."]
@@ -69,7 +77,7 @@ class Runner:
         return Explanation.of((row for each in self._latest for row in each.explain()), self._notes)
 
     def profile(self, args: Args, kwargs: Kwargs) -> Explanation:
-        with self.captures.lock, torch.no_grad(), torch.random.fork_rng(devices=[]):
+        with self.captures.lock, torch.no_grad(), seeds_kept():
             before = Snapshot(model=self.model)
             try:
                 self._this_call.measured = rows = list[Row]()

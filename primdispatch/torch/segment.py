@@ -1,9 +1,8 @@
 """Some nodes of a PyTorch graph as one network."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
-import attrs
 import torch
 from torch import fx
 
@@ -15,6 +14,7 @@ from primdispatch.graph.nodes import Node
 from primdispatch.graph.places import Output
 from primdispatch.graph.primitives import Store
 from primdispatch.torch.arrays import to_array, to_tensor
+from primdispatch.torch.devices import allow_tf32, precision_settings
 from primdispatch.torch.known import Constant
 from primdispatch.torch.memory import Order, stored_as
 from primdispatch.torch.nodes import computed, module_name, shown_name, upstream
@@ -33,18 +33,22 @@ class Segment:
         inputs: list[fx.Node],
         outputs: Mapping[fx.Node, Order | None],
         constants: Mapping[fx.Node, Constant],
-        attr: Attr,
+        device: Any,
+        choices: Mapping[str, Any],
         store: Store,
     ) -> None:
         self._inputs, self._outputs, self._constants = inputs, outputs, constants
-        self._attr, self._store = attr, store
-        self._networks: dict[int, Network] = {}  # by PyTorch's thread count
+        self._device, self._choices, self._store = device, choices, store
+        self._is_on_cuda = device.type == "cuda"
+        self._nodes = upstream(outputs, {*inputs, *constants}.__contains__)
+        self._precision_settings = precision_settings(self._nodes)
+        self._networks: dict[tuple[int, bool], Network] = {}  # by PyTorch's settings
         self._latest: Network | Row | None = None
 
     def run(self, *inputs: Any) -> list[Any]:
         self._latest = network = self._network()
         try:
-            return list(map(to_tensor, network(*_arguments(inputs))))
+            return list(map(self._tensor, network(*self._arguments(inputs))))
         except _Untranslatable as refusal:
             (self._latest,) = refusal.args
         values = computed(list(self._outputs), dict(zip(self._inputs, inputs, strict=True)))
@@ -61,21 +65,34 @@ class Segment:
 
     def profile(self, *inputs: Any) -> list[Row]:
         try:
-            return self._network().profile(*_arguments(inputs))
+            return self._network().profile(*self._arguments(inputs))
         except _Untranslatable as refusal:
             return list(refusal.args)
 
     def _network(self) -> Network:
-        threads = torch.get_num_threads()
-        if (network := self._networks.get(threads)) is None:
-            network = Network(self._build, attrs.evolve(self._attr, threads=threads), self._store)
-            network = self._networks.setdefault(threads, network)
+        settings = self._precision_settings
+        key = threads, rounds = torch.get_num_threads(), bool(settings) and allow_tf32(settings)
+        if (network := self._networks.get(key)) is None:
+            fields = {"threads": threads, "fpmath": "tf32" if rounds else "strict"}
+            fields |= {"engine": str(self._device)} if self._is_on_cuda else {}
+            network = Network(self._build, Attr(**{**fields, **self._choices}), self._store)
+            network = self._networks.setdefault(key, network)
         return network
+
+    def _arguments(self, inputs: tuple[Any, ...]) -> Sequence[Any]:
+        if self._is_on_cuda:
+            return inputs
+        return [each if type(each) is int else to_array(each) for each in inputs]
+
+    def _tensor(self, result: Any) -> Any:
+        if not self._is_on_cuda:
+            return to_tensor(result)
+        # A network that was given no tensor has its results on the host.
+        return result if torch.is_tensor(result) else to_tensor(result).to(self._device)
 
     def _build(self, *given: Any) -> list[Output]:
         values = dict(zip(self._inputs, given, strict=True))
-        nodes = upstream(self._outputs, lambda node: node in values or node in self._constants)
-        for node in (*self._inputs, *nodes):
+        for node in (*self._inputs, *self._nodes):
             if node not in values:
                 for source in self._constants.keys() & set(node.all_input_nodes) - values.keys():
                     values[source] = self._constants[source].as_node()
@@ -88,7 +105,3 @@ class Segment:
             if isinstance(values[node], Node):
                 fix_static_sizes(values[node], node.meta["val"])
         return [Output(values[node], order) for node, order in self._outputs.items()]
-
-
-def _arguments(inputs: tuple[Any, ...]) -> list[Any]:
-    return [each if type(each) is int else to_array(each) for each in inputs]

@@ -10,6 +10,7 @@ from torch.utils._sympy.interp import sympy_interp
 from torch.utils._sympy.reference import PythonReferenceAnalysis
 
 from primdispatch.torch.nodes import (
+    PRODUCTS,
     handed_out,
     is_idle_dropout,
     is_repeatable,
@@ -25,6 +26,7 @@ _RESHAPES = {
     aten._unsafe_view.default: aten.reshape.default,
     aten.view_as.default: aten.reshape_as.default,
 }
+_CASTS = {"to", "_to_copy", "type_as"}
 
 
 def tidy(graph: Graph) -> None:
@@ -35,9 +37,35 @@ def tidy(graph: Graph) -> None:
             node.target, node.args, node.kwargs = aten.alias.default, node.args[:1], {}
         elif node.op == "call_function":
             node.target = _RESHAPES.get(node.target, node.target)
+    _spell_out_autocast(graph)
     _sizes_from_inputs(graph)
     graph.eliminate_dead_code()
     _merge_repeats(graph)
+
+
+def _spell_out_autocast(graph: Graph) -> None:
+    """An exported graph has the types of autocast's results, but not the casts that gave them."""
+    for node in list(graph.nodes):
+        result = node.meta.get("val")
+        if not (_is_float(node) and operation(node) and _is_under_autocast(result)):
+            continue
+        floats = list(filter(_is_float, node.all_input_nodes))
+        widens = all(each.meta["val"].itemsize < result.itemsize for each in floats)
+        if operation(node) in PRODUCTS or (widens and operation(node) not in _CASTS):
+            for source in (each for each in floats if each.meta["val"].dtype != result.dtype):
+                with graph.inserting_before(node):
+                    cast = graph.call_function(aten.to.dtype, (source, result.dtype))
+                cast.meta["nn_module_stack"] = node.meta.get("nn_module_stack")
+                cast.meta["val"] = source.meta["val"].to(result.dtype)
+                node.replace_input_with(source, cast)
+
+
+def _is_float(node: Node) -> bool:
+    return bool(torch.is_tensor(value := node.meta.get("val")) and value.is_floating_point())
+
+
+def _is_under_autocast(tensor: Any) -> bool:
+    return bool((tensor.is_cpu or tensor.is_cuda) and torch.is_autocast_enabled(tensor.device.type))
 
 
 def _merge_repeats(graph: Graph) -> None:

@@ -1,16 +1,18 @@
 """Which of the nodes that have a primitive are still quicker in PyTorch.
 
 The figures are from single operations on channels-first f32 tensors of 500 to 800,000 elements,
-in eager PyTorch and as a network of their own, on two Zen 3 cores.
+in eager PyTorch and as a network of their own, on two Zen 3 cores. Those for CUDA are an H100's.
 """
 
 import math
 import operator
 from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch.fx import Node
 
+from primdispatch.torch.devices import allow_tf32, precision_settings
 from primdispatch.torch.memory import hint_of
 from primdispatch.torch.nodes import CONVOLUTIONS, is_pointwise, is_view, shown_name, tensors_of
 
@@ -23,24 +25,35 @@ _SAVED_SECONDS = {
     **dict.fromkeys(("group_norm", "instance_norm"), -0.5e-9),
 }
 _PASS_SECONDS = 0.07e-9  # for each element, of a pass over memory that fusing saves
-_PRODUCTS = {"linear", "matmul", "mm", "bmm", "addmm", *CONVOLUTIONS}
+_CUDA_NETWORK_SECONDS, _CUDA_PASS_SECONDS = 50e-6, 1.5e-12
+_F64_PRODUCTS = {"linear", "matmul", "mm", "bmm", "addmm", *CONVOLUTIONS}
 _LIKE_POINTWISE = {"batch_norm", "prelu", "prelu_kernel", "hardswish"}
 
 
-def objection_to_network(nodes: list[Node]) -> str | None:
+def objection_to_network(nodes: list[Node], device: Any) -> str | None:
     """Why these nodes, at the sizes that were traced, are not worth a network."""
     nodes = [node for node in nodes if node.target is not operator.getitem]
     if any(shown_name(node) in CONVOLUTIONS for node in nodes):
         return None
-    saved = sum(_OPERATOR_SECONDS + _saved_on_each(node) * _elements(node) for node in nodes)
-    saved += sum(_PASS_SECONDS * _elements(node) for node in nodes[1:] if _can_join(node))
-    return None if saved > _NETWORK_SECONDS else "by itself it is quicker there"
+    saved = _OPERATOR_SECONDS * len(nodes)
+    joined = sum(_elements(node) for node in nodes[1:] if _can_join(node))
+    if device.type == "cuda":
+        saved += _CUDA_PASS_SECONDS * joined - _CUDA_NETWORK_SECONDS
+    else:
+        saved += _PASS_SECONDS * joined - _NETWORK_SECONDS
+        saved += sum(_saved_on_each(node) * _elements(node) for node in nodes)
+    return None if saved > 0 else "by itself it is quicker there"
+
+
+def objection_to_strict_product(node: Node) -> str | None:
+    """Off the tensor cores, cuDNN and cuBLAS are faster than our kernels."""
+    return None if allow_tf32(precision_settings([node])) else "without tf32 it is quicker there"
 
 
 def objection_to_node(node: Node, is_ours: Callable[[Node], bool]) -> str | None:
     """In f64 only the products have generated code, and NumPy takes 5 times as long as PyTorch."""
     name = shown_name(node)
-    if tensors_of(node)[0].dtype != torch.float64 or is_view(node) or name in _PRODUCTS:
+    if tensors_of(node)[0].dtype != torch.float64 or is_view(node) or name in _F64_PRODUCTS:
         return None
     follows = any(len(each.users) == 1 and is_ours(each) for each in node.all_input_nodes)
     pads = "pad" in name and all(shown_name(user) in CONVOLUTIONS for user in node.users)

@@ -11,6 +11,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 from support.torch_models import (
     Net,
+    assert_alike,
     assert_same,
     chain,
     conv,
@@ -156,12 +157,15 @@ def test_a_model_that_cannot_be_exported_runs_in_pieces():
     assert "in pieces" in str(fast.explain())
 
 
-def test_autocast_is_left_to_pytorch():
-    model = chain(conv())
+@torch.no_grad()
+def test_autocast_gives_the_types_that_it_gives_in_eager():
+    model = chain(conv(), nn.BatchNorm2d(4), nn.ReLU(), nn.Linear(X.shape[-1], 5), nn.Softmax(1))
     fast = optimize(model, X, max_isa="numpy")
-    with torch.autocast("cpu"):
-        torch.testing.assert_close(fast(X), model(X))
-    assert left(fast) == [("conv2d", "PyTorch: its types differ, as under autocast")]
+    for dtype in (torch.bfloat16, torch.float16):
+        with torch.autocast("cpu", dtype):
+            assert_alike(fast(X), model(X), tolerance=4 * torch.finfo(dtype).eps)
+        assert not left(fast)
+    assert_alike(fast(X), model(X))
 
 
 class TestOneModule:

@@ -22,6 +22,7 @@ _LANES = 128
 _ACROSS = 8  # work items whose 16-byte loads of weights make up one cache line
 _BUSY_LANES = 256  # on each unit, to hide the latency of memory
 _FEW_ROWS = 4
+_MOST_SLIDING_TAPS = 7  # each adds to the code, and to the registers
 _REUSE_AT_PEAK = 6  # multiply-adds for each load, on an H100
 
 
@@ -29,7 +30,7 @@ def _tiles(layer: Layer, name: str, gpu: Gpu) -> Tiles:
     """The largest tile that wastes little and still gives every unit enough work items."""
     width, blocks = layer.axes[2].positions, 2 - ceil_div(layer.oc, BLOCK) % 2
     choices = [
-        Tiles(layer, name, pixels, blocks, 1, 1)
+        _sliding_if_shared(Tiles(layer, name, pixels, blocks, 1, 1))
         for pixels in (4, 2, 1)
         if round_up(width, pixels) <= 1.15 * width
     ]
@@ -44,6 +45,13 @@ def _tiles(layer: Layer, name: str, gpu: Gpu) -> Tiles:
     shares = min(most, power_of_two(ceil_div(enough, tiles.rows * columns)))
     down = min(lanes // (across * shares), tiles.rows)
     return attrs.evolve(tiles, across=across, down=down, shares=shares)
+
+
+def _sliding_if_shared(tiles: Tiles) -> Tiles:
+    width = tiles.layer.axes[2]
+    overlaps = width.dilation == 1 and width.stride < width.taps <= _MOST_SLIDING_TAPS
+    is_suited = tiles.pixels > 1 and not (width.transposed or tiles.uses_dot)
+    return attrs.evolve(tiles, slides=overlaps and is_suited)
 
 
 def _most_shares(tiles: Tiles, lanes: int, gpu: Gpu) -> int:

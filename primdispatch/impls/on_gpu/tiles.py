@@ -7,7 +7,7 @@ are packed in blocks of 4 output by 4 input channels, so each load feeds several
 import contextlib
 import itertools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import attrs
@@ -25,6 +25,8 @@ from primdispatch.host.gpu import Gpu
 
 BLOCK = 4
 TABLE_TAPS = 9
+
+_Pixels = dict[int, tuple[Index, Flag]]  # by distance along the row: the place, and whether inside
 
 
 class _Place(NamedTuple):
@@ -48,6 +50,7 @@ class Tiles:
     across: int  # a work group's items along the output channels,
     down: int  # along the pixels,
     shares: int = 1  # and along the input channels
+    slides: bool = False  # a row's taps go together, so that its pixels share the cells they load
 
     @property
     def run(self) -> int:
@@ -86,6 +89,10 @@ class Tiles:
         return ceil_div(self.columns, self.across) * ceil_div(self.rows, self.down)
 
     @property
+    def taps_at_once(self) -> int:
+        return self.layer.axes[2].taps if self.slides else 1
+
+    @property
     def uses_table(self) -> bool:
         return 1 < self.layer.taps <= TABLE_TAPS and not self.layer.axes[0].transposed
 
@@ -112,20 +119,18 @@ class Tiles:
         image, *space, channel = layer.src_strides
         first = k.let("first", place.image * image + place.group * (layer.ic * channel))
         matrix = place.image if layer.weights_per_image else place.group
-        per_tap = reduction.slice_stride * ceil_div(layer.ic, BLOCK)
         with self._each_tap(k, place.phases) as (tap, offsets):
             *outer, width = (
                 position * axis.advance + offset
                 for position, axis, offset in zip(place.positions, layer.axes, offsets, strict=True)
             )
             row = [axis.padded(k, cell) for axis, cell in zip(layer.axes, outer, strict=False)]
-            pixels = []
-            for pixel in range(self.pixels):
-                cell = layer.axes[2].padded(k, width + pixel * layer.axes[2].advance)
-                cells, flags = zip(*row, cell, strict=True)
+            pixels = {}
+            for along in sorted({along for read in reduction.reads for along in read}):
+                cells, flags = zip(*row, layer.axes[2].padded(k, width + along), strict=True)
                 at = k.let("pixel", first + dot(cells, space))
-                pixels.append((at, k.flag("inside", every(flags))))
-            block = (matrix * layer.taps + tap) * per_tap + place.run * self.piece
+                pixels[along] = (at, k.flag("inside", every(flags)))
+            block = (matrix * layer.taps + tap) * reduction.tap_stride + place.run * self.piece
             reduction.over_channels(pixels, k.let("block", block), place.share)
         sums.close()
         if corrects:
@@ -159,14 +164,18 @@ class Tiles:
 
     @contextlib.contextmanager
     def _each_tap(self, k: CWriter, phases: list[Index]) -> Iterator[tuple[Index, list[Index]]]:
-        """Loops over the taps, giving each one's number and its offset along each axis."""
-        axes = self.layer.axes
+        """Loops over the taps, giving each one's number and its offset along each axis.
+
+        Of taps that go at once, it gives the first.
+        """
+        *outer, width = self.layer.axes
+        axes = [*outer, attrs.evolve(width, taps=width.taps // self.taps_at_once)]
         if self.uses_table:
             cells = [[t * axis.dilation - axis.pad for t in range(axis.taps)] for axis in axes]
             columns = zip(*itertools.product(*cells), strict=True)
             tables = [k.table(f"offset_{a}", c) for a, c in zip("zyx", columns, strict=True)]
-            with k.loop("tap", self.layer.taps) as tap:
-                yield tap, [table(tap) for table in tables]
+            with k.loop("tap", self.layer.taps // self.taps_at_once) as tap:
+                yield tap * self.taps_at_once, [table(tap) for table in tables]
             return
         walks: list[Taps] = [
             axis.taps_of(k, phase) for axis, phase in zip(axes, phases, strict=True)
@@ -177,7 +186,7 @@ class Tiles:
                 step = loops.enter_context(k.loop(f"tap_{letter}", taps.number))
                 tap = tap * axis.taps + taps.first + step * taps.step
                 offsets.append(taps.first_cell + step * taps.cell_step)
-            yield tap, offsets
+            yield tap * self.taps_at_once, offsets
 
     def _store(self, k: CWriter, place: _Place, sums: Sums) -> None:
         layer, run = self.layer, self.run
@@ -214,16 +223,21 @@ class Tiles:
 
 
 class _Reduction:
-    """The sum over the input channels of one tap."""
+    """The sum over the input channels of the taps that go at once."""
 
     def __init__(self, tiles: Tiles, k: CWriter, source: Source, weights: Buffer, sums: Sums):
         self._tiles, self._k, self._source = tiles, k, source
         self._weights, self._sums = weights, sums
         self.slice_stride = tiles.runs * tiles.run * BLOCK
+        self.tap_stride = self.slice_stride * ceil_div(tiles.layer.ic, BLOCK)
+        width = tiles.layer.axes[2]
+        # For each of those taps, how far along the row each output reads.
+        self.reads = [
+            [pixel * width.advance + tap * width.dilation for pixel in range(tiles.pixels)]
+            for tap in range(tiles.taps_at_once)
+        ]
 
-    def over_channels(
-        self, pixels: Sequence[tuple[Index, Flag]], block: Index, share: Index
-    ) -> None:
+    def over_channels(self, pixels: _Pixels, block: Index, share: Index) -> None:
         tiles, k, layer = self._tiles, self._k, self._tiles.layer
         depth = math.gcd(layer.ic, ALIGNMENT) if tiles.uses_dot else BLOCK
         add = self._add_bytes if tiles.uses_dot else self._add_values
@@ -232,8 +246,8 @@ class _Reduction:
         def add_slice(index: Index, count: int) -> None:
             offset = index * (depth * layer.src_strides[-1])
             at = k.let("at", block + index * (depth // BLOCK * self.slice_stride))
-            add([(pixel + offset, inside) for pixel, inside in pixels], at, count)
-            self._sums.count(count)
+            add({n: (pixel + offset, inside) for n, (pixel, inside) in pixels.items()}, at, count)
+            self._sums.count(count * tiles.taps_at_once)
 
         if whole:
             with k.loop("slice", whole, start=share, step=tiles.shares) as index:
@@ -242,18 +256,21 @@ class _Reduction:
             with k.when(share < 1):
                 add_slice(k.constant(whole), left)
 
-    def _add_values(self, pixels: Sequence[tuple[Index, Flag]], block: Index, count: int) -> None:
-        whole = [ALWAYS] * self._tiles.piece
-        weights = [w for at in self._pieces(block) for w in self._k.load(self._weights, at, whole)]
-        for (at, inside), totals in zip(pixels, self._sums.rows, strict=True):
-            values = self._source.load(at, count, inside, self._tiles.layer.src_strides[-1])
-            for column, total in enumerate(totals):
-                self._sums.add(total, zip(values, weights[column * BLOCK :], strict=False))
+    def _add_values(self, pixels: _Pixels, block: Index, count: int) -> None:
+        whole, step = [ALWAYS] * self._tiles.piece, self._tiles.layer.src_strides[-1]
+        values = {n: self._source.load(at, count, flag, step) for n, (at, flag) in pixels.items()}
+        for tap, read in enumerate(self.reads):
+            pieces = self._pieces(block + tap * self.tap_stride)
+            weights = [w for at in pieces for w in self._k.load(self._weights, at, whole)]
+            for along, totals in zip(read, self._sums.rows, strict=True):
+                for column, total in enumerate(totals):
+                    pairs = zip(values[along], weights[column * BLOCK :], strict=False)
+                    self._sums.add(total, pairs)
 
-    def _add_bytes(self, pixels: Sequence[tuple[Index, Flag]], block: Index, count: int) -> None:
+    def _add_bytes(self, pixels: _Pixels, block: Index, count: int) -> None:
         k, layer, source = self._k, self._tiles.layer, self._source
         zeros = f"(uint)({source.zero_point} & 255) * 0x01010101u" if source.zero_point else "0u"
-        rows = [k.load_words(source.buffer, at, count, inside, zeros) for at, inside in pixels]
+        rows = [k.load_words(source.buffer, at, count, flag, zeros) for at, flag in pixels.values()]
         rows.append([zeros] * (count // BLOCK))
         function = f"dot_{layer.src_dtype}{layer.weights_dtype}"
         for part in range(count // BLOCK):

@@ -8,6 +8,7 @@ is then traced, and the graph must repeat the trial. `Captures` keeps the graphs
 from primdispatch.torch.capture.captures import Captures
 from primdispatch.torch.capture.copies import copied
 from primdispatch.torch.capture.graph import Run
+from primdispatch.torch.capture.seeds import seeds_kept
 from primdispatch.torch.capture.snapshot import MISSING, Snapshot
 from primdispatch.torch.capture.state import Uncapturable
 from primdispatch.torch.capture.trees import cloned, is_graph_input
@@ -21,4 +22,5 @@ __all__ = [
     "cloned",
     "copied",
     "is_graph_input",
+    "seeds_kept",
 ]

@@ -151,7 +151,7 @@ class Captures:
                 self._forget()
                 return
             graph = Graph(function, program, inputs)
-            graph.check(inputs, trial.seed, eager)
+            graph.check(inputs, trial.seeds, eager)
         except Uncapturable:
             raise
         except Exception as error:

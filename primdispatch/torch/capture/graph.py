@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch.fx import CodeGen, GraphModule, Interpreter, Node
 
+from primdispatch.torch.capture.seeds import Seeds, seeds_kept
 from primdispatch.torch.capture.snapshot import storage_of
 from primdispatch.torch.capture.state import Uncapturable
 from primdispatch.torch.capture.trace import Traced
@@ -46,14 +47,14 @@ class Graph:
         constants = (operator.attrgetter(node.target)(self._module) for node in read)
         self._constant_memory = set(map(storage_of, constants))
 
-    def check(self, inputs: Inputs, seed: Any, eager: Outcome) -> None:
+    def check(self, inputs: Inputs, seeds: Seeds, eager: Outcome) -> None:
         """Raises `Uncapturable` unless the graph repeats the trial of these inputs."""
         if not self.accepts(numbers(inputs.dense)):
             raise Uncapturable("its traced graph refuses the inputs that it was traced on")
         self._check_apart(inputs.given, inputs.dense)
         copies = cloned(inputs.dense)
-        with torch.random.fork_rng(devices=[]):
-            torch.set_rng_state(seed)
+        with seeds_kept():
+            seeds.restore()
             results = _NotingOrders(self._module).run(*copies)
         outcome = Outcome(*self._filled(list(results), copies), copies[: inputs.first_of_state])
         if not outcome.agrees_with(eager):

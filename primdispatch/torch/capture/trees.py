@@ -106,7 +106,10 @@ def flat_call(args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Hashable, 
 
 
 def _autocast() -> Any:
-    return torch.is_autocast_enabled("cpu") and torch.get_autocast_dtype("cpu")
+    return (
+        torch.is_autocast_enabled("cpu") and torch.get_autocast_dtype("cpu"),
+        torch.is_autocast_enabled("cuda") and torch.get_autocast_dtype("cuda"),
+    )
 
 
 def numbers(values: Sequence[Any]) -> tuple[Any, ...]:

@@ -13,6 +13,7 @@ from torch.utils import _pytree as pytree
 
 from primdispatch.torch.capture.data_attribute import CountedWrites
 from primdispatch.torch.capture.reach import Place, names_in, reach
+from primdispatch.torch.capture.seeds import Seeds
 from primdispatch.torch.capture.snapshot import Change, Snapshot, storage_of
 from primdispatch.torch.capture.state import Slot, State, Uncapturable
 from primdispatch.torch.capture.trees import flatten, is_plain
@@ -30,7 +31,7 @@ class Trial:
     def __init__(self, model: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         self.before = Snapshot(model=model, arguments=(args, kwargs))
         self.argument_tensors = list(filter(torch.is_tensor, flatten((args, kwargs))[0]))
-        self.seed = torch.get_rng_state()
+        self.seeds = Seeds.now()
         try:
             with CountedWrites() as watch:
                 self.result = model(*args, **kwargs)
@@ -50,7 +51,7 @@ class Trial:
 
     def undo(self) -> None:
         self.before.restore()
-        torch.set_rng_state(self.seed)
+        self.seeds.restore()
 
     @property
     def only_installed_hooks(self) -> bool:
