@@ -182,7 +182,6 @@ class TestOnACard:
         for name, value in vars(torch_operators).items():
             if torch.is_tensor(value) and value.ndim:
                 monkeypatch.setattr(torch_operators, name, value.cuda())
-        monkeypatch.setattr(torch_operators, "drawn", lambda *shape: drawn(*shape).cuda())
         monkeypatch.setattr(torch.backends.cudnn.conv, "fp32_precision", "ieee")
         model, x = Net(lambda m, x: [each(x) for each in functions]), drawn(2, 4, 6, 8).cuda()
         fast = optimize(model, x, fpmath="strict")

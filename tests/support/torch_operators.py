@@ -64,7 +64,7 @@ ARITHMETIC = [
     lambda x: torch.maximum(x, x[0]) + torch.min(x, x[:, :1]) + torch.minimum(x, x[1]),
     lambda x: x**2 + x**3 + x.abs() ** 0.5 + x.exp() ** -1,
     lambda x: torch.addcmul(x, x[0], x[1], value=0.5),
-    lambda x: x * WIDE + torch.arange(4).view(4, 1, 1),
+    lambda x: x * WIDE + torch.arange(4, device=x.device).view(4, 1, 1),
     lambda x: x * CHOSEN.view(4, 1, 1),
     lambda x: x.sum((0, 2)).sum(-1, keepdim=True) + x.mean() + x.amax((0, 2, 3)) + x.amin(),
     lambda x: x.max(1).values + x.min(1, keepdim=True)[0][:, 0] + x.max(),
