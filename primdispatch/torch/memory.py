@@ -3,7 +3,6 @@
 from typing import Any
 
 import torch
-from torch.fx.experimental.symbolic_shapes import optimization_hint
 
 Order = tuple[int, ...]  # a tensor's axes, outermost first
 
@@ -12,7 +11,8 @@ _SOME_SIZE = 2  # for a size that depends on values, and so is unknown while tra
 
 def hint_of(size: Any) -> int:
     """A size as it was while tracing. Asking adds no guard."""
-    return int(optimization_hint(size, _SOME_SIZE))
+    hint = size.node.hint if isinstance(size, torch.SymInt) else size
+    return _SOME_SIZE if hint is None else int(hint)
 
 
 def order_of(tensor: Any) -> Order:
