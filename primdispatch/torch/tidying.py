@@ -13,6 +13,7 @@ from primdispatch.torch.nodes import (
     PRODUCTS,
     handed_out,
     is_idle_dropout,
+    is_pointwise,
     is_repeatable,
     mutates,
     operation,
@@ -50,7 +51,8 @@ def _spell_out_autocast(graph: Graph) -> None:
         if not (_is_float(node) and operation(node) and _is_under_autocast(result)):
             continue
         floats = list(filter(_is_float, node.all_input_nodes))
-        widens = all(each.meta["val"].itemsize < result.itemsize for each in floats)
+        data = floats if is_pointwise(node) else floats[:1]  # a norm's weights are wide already
+        widens = all(each.meta["val"].itemsize < result.itemsize for each in data)
         if operation(node) in PRODUCTS or (widens and operation(node) not in _CASTS):
             for source in (each for each in floats if each.meta["val"].dtype != result.dtype):
                 with graph.inserting_before(node):

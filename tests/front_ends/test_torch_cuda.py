@@ -24,7 +24,7 @@ from support.torch_random import random_model
 
 from primdispatch import PerformanceWarning
 from primdispatch.backends.gpu.device import Unavailable
-from primdispatch.torch import devices, optimize
+from primdispatch.torch import backend, devices, optimize
 
 pytestmark = pytest.mark.torch
 
@@ -57,23 +57,23 @@ def test_what_the_engine_cannot_take_has_its_reason(monkeypatch):
         assert devices.objection_to_place(node, devices.device_of([node])) == reason
 
 
-def blocks():
+def through_blocks(m, x):
     """Convolutions, norms, a gate, attention and a table of positions that depends on the size."""
+    x = m.stem(x)
+    y = m.depthwise(x)
+    x = F.max_pool2d(x + y * y.mean((2, 3), True).sigmoid(), 2)
+    tokens = x.flatten(2).mT
+    tokens = tokens + torch.arange(tokens.shape[1], device=x.device).cos().to(x.dtype)[:, None]
+    heads = m.heads(m.norm(tokens)).unflatten(2, (3, 2, 16)).permute(2, 0, 3, 1, 4)
+    mixed = F.scaled_dot_product_attention(*heads.unbind()).transpose(1, 2).flatten(2)
+    return F.interpolate(x, scale_factor=2.0), m.head(F.gelu(mixed)).softmax(-1)
 
-    def run(m, x):
-        x = m.stem(x)
-        y = m.depthwise(x)
-        x = F.max_pool2d(x + y * y.mean((2, 3), True).sigmoid(), 2)
-        tokens = x.flatten(2).mT
-        tokens = tokens + torch.arange(tokens.shape[1], device=x.device).cos().to(x.dtype)[:, None]
-        heads = m.heads(m.norm(tokens)).unflatten(2, (3, 2, 16)).permute(2, 0, 3, 1, 4)
-        mixed = F.scaled_dot_product_attention(*heads.unbind()).transpose(1, 2).flatten(2)
-        return F.interpolate(x, scale_factor=2.0), m.head(F.gelu(mixed)).softmax(-1)
 
+def blocks():
     torch.manual_seed(0)
     stem = nn.Sequential(conv(8, 32), nn.BatchNorm2d(32), nn.ReLU())
     parts = {"depthwise": nn.Conv2d(32, 32, 3, padding=1, groups=32), "norm": nn.LayerNorm(32)}
-    return Net(run, stem=stem, heads=nn.Linear(32, 96), head=nn.Linear(32, 8), **parts).cuda()
+    return Net(through_blocks, stem=stem, heads=nn.Linear(32, 96), head=nn.Linear(32, 8), **parts).cuda()
 
 
 def image(dtype=torch.float16, width=12):
@@ -126,7 +126,7 @@ class TestOnACard:
 
         model = Net(wide, conv=conv(64, 64), head=nn.Linear(32, 32)).cuda()
         x = torch.randn(8, 64, 32, 32, device="cuda")
-        monkeypatch.setattr(torch.backends.cudnn.conv, "fp32_precision", "tf32")
+        monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", True)
         fast = optimize(model, x)
         assert_near_f64(fast(x), model, x, 1e-3)
         assert "tensor_core:cuda" in str(fast.explain())
@@ -134,12 +134,12 @@ class TestOnACard:
         for each, linear_is_ours in ((optimize(model, x, fpmath="strict"), True), (fast, False)):
             assert_near_f64(each(x), model, x, 1e-6)
             assert ("linear" in " ".join(converted(each))) == linear_is_ours
-            monkeypatch.setattr(torch.backends.cudnn.conv, "fp32_precision", "ieee")
+            monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
 
     def test_the_back_end_sees_new_weights(self, monkeypatch):
         noted, model, x = rows_of_the_back_end(monkeypatch), blocks().half(), image()
         torch.compiler.reset()
-        fast = torch.compile(model, backend="primdispatch")
+        fast = torch.compile(model, backend=backend)
         for _ in range(2):
             assert_near_f64(fast(x), model, x, 2e-3)
             model.stem[0].weight.data.mul_(-1.5)
@@ -182,7 +182,7 @@ class TestOnACard:
         for name, value in vars(torch_operators).items():
             if torch.is_tensor(value) and value.ndim:
                 monkeypatch.setattr(torch_operators, name, value.cuda())
-        monkeypatch.setattr(torch.backends.cudnn.conv, "fp32_precision", "ieee")
+        monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
         model, x = Net(lambda m, x: [each(x) for each in functions]), drawn(2, 4, 6, 8).cuda()
         fast = optimize(model, x, fpmath="strict")
         assert_alike(fast(x), model(x))
@@ -193,10 +193,10 @@ class TestOnACard:
         def convert(model, example):
             if seed % 4 == 3:
                 torch.compiler.reset()
-                return torch.compile(model, backend="primdispatch", options={"fpmath": "strict"})
+                return torch.compile(model, backend=backend, options={"fpmath": "strict"})
             return optimize(model, example, fpmath="strict")
 
-        monkeypatch.setattr(torch.backends.cudnn.conv, "fp32_precision", "ieee")
+        monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
         open_only(monkeypatch)
         with torch.device("cuda"), warnings.catch_warnings(action="ignore"):
             calls = [(x,) for x in torch.randn(3, 1 + seed % 2, 4, 6, 8)]

@@ -38,7 +38,7 @@ VIEWS = [
     lambda x: x.chunk(2, -1)[1],
 ]
 COPIES = [
-    lambda x: torch.cat([x, torch.zeros(0), x[:, :0], x[:, 1:].half()], 1),
+    lambda x: torch.cat([x, torch.zeros(0, device=x.device), x[:, :0], x[:, 1:].half()], 1),
     lambda x: torch.stack([x, -x], -2),
     lambda x: x.flip(1, -1).roll((1, -9), (2, 1)),
     lambda x: x.repeat(2, 1, 2, 1, 3),
