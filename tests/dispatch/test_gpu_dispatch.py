@@ -119,6 +119,12 @@ def test_tensor_cores_split_only_wide_weights_and_cut_only_long_sums(gpu_model):
     assert "subtotals of 1,152" in described(2304, "f16", attrs.evolve(H100, capability=80))
 
 
+def test_tensor_cores_slice_the_channels_only_for_few_tiles_with_long_sums(explain):
+    assert "slices" in summary(explain("mb1ic768ih8oc768kh3ph1", dtype="f16"))
+    assert "slices" not in summary(explain("mb64ic768ih8oc768kh3ph1", dtype="f16"))
+    assert "slices" not in summary(explain("mb1ic128ih8oc768kh1", dtype="f16"))
+
+
 def test_a_reorder_counts_as_scratch(explain):
     report = explain("mb8ic64ih56oc64kh3ph1", dtype="f16", tag="nchw", max_scratch=1000)
     assert reasons(report, "tensor_core:cuda")["scratch"].actual == 8 * 64 * 56 * 56 * 2

@@ -73,7 +73,9 @@ def blocks():
     torch.manual_seed(0)
     stem = nn.Sequential(conv(8, 32), nn.BatchNorm2d(32), nn.ReLU())
     parts = {"depthwise": nn.Conv2d(32, 32, 3, padding=1, groups=32), "norm": nn.LayerNorm(32)}
-    return Net(through_blocks, stem=stem, heads=nn.Linear(32, 96), head=nn.Linear(32, 8), **parts).cuda()
+    return Net(
+        through_blocks, stem=stem, heads=nn.Linear(32, 96), head=nn.Linear(32, 8), **parts
+    ).cuda()
 
 
 def image(dtype=torch.float16, width=12):
@@ -117,7 +119,9 @@ class TestOnACard:
         model, x = blocks(), image(torch.float32)
         with torch.autocast("cuda", dtype):
             fast = optimize(model, x)
-            assert_near_f64(fast(x), model, x, 2 * torch.finfo(dtype).eps)
+            torch.compiler.reset()
+            for each in (fast, torch.compile(model, backend=backend)):
+                assert_near_f64(each(x), model, x, 2 * torch.finfo(dtype).eps)
         assert (left(fast), engines_of(fast)) == ([], {"cuda"})
 
     def test_f32_is_rounded_only_while_pytorch_would_round_it(self, monkeypatch):

@@ -31,6 +31,13 @@ def test_drawn_geometry_in_every_type(engine, of, entry):
     )
 
 
+@pytest.mark.parametrize("entry", gpu_entries("direct"))
+@pytest.mark.parametrize("stride", [1, 2])
+def test_taps_that_share_a_long_rows_loads(engine, entry, stride):
+    window = {"stride": (1, stride), "padding": ((1, 1), (3, 2))}
+    Case(64, 3, (150, 142), (3, 5), batch=4, dtype="float16", **window).check(impl=entry)
+
+
 @on_tensor_cores
 @pytest.mark.parametrize("of", FORWARD)
 def test_drawn_geometry_with_enough_channels_for_tma(engine, entry, of):

@@ -101,9 +101,14 @@ TENSOR_CORE_SAMPLES = [
     Transposed(64, 16, (6, 10), stride=(2, 2), dtype="float16"),
     Case(64, 32, (9, 9), (1, 1), dtype="float16", dst_dtype="int16", post_ops=_SHORT_OPERANDS),
     # Subtotals: equal, unequal, and more than a phase has steps for.
-    Case(320, 24, (7, 7), dtype="bfloat16", post_ops=("sum",), **_PADDED),
-    Product(9, 41 * 64, 20, dtype="float16"),
-    Transposed(704, 8, (3, 4), stride=(2, 2), dtype="float16"),
+    Case(320, 40, (7, 7), groups=2, dtype="bfloat16", post_ops=("sum",), **_PADDED),
+    Product(9, 41 * 64, 20, (2,), (2,), dtype="float16"),
+    Transposed(704, 40, (3, 4), stride=(2, 2), dtype="float16"),
+    # Slices of the channels: equal, with a short last one, and of a matrix.
+    Case(512, 64, (7, 7), dtype="float16", post_ops=_FUSED, **_PADDED),
+    Case(328, 70, (5, 6), batch=3, dtype="bfloat16", channels_last=False, **_PADDED),
+    Case(256, 40, (7, 7), **_PADDED),
+    Product(9, 41 * 64, 128, dtype="float16"),
     WideWeights(Case(64, 136, (48, 49), (1, 2), batch=8, dtype="float16", post_ops=("relu",))),
     WideWeights(Case(301, 9, (6, 7), groups=2, dtype="bfloat16", mode="reflect", **_PADDED)),
     WideWeights(Case(64, 136, (48, 49), (2, 3), batch=8, dtype="bfloat16")),
@@ -116,7 +121,17 @@ ATTENTION_SAMPLES = [
     Attending((130, 90, 128, 100), "float32", ((2, 130, 90), "float32")),
 ]
 
+
+def _never_free_buffers():
+    """Oclgrind gives a new buffer what it knew of a freed one, and then reports false faults."""
+    import pyopencl
+
+    kept, make = [], pyopencl.Buffer
+    pyopencl.Buffer = lambda *given, **more: kept.append(make(*given, **more)) or kept[-1]
+
+
 if __name__ == "__main__":
+    _never_free_buffers()
     for algorithm, case in SAMPLES:
         case.check(engine="opencl", impl=algorithm)
     for network in NETWORKS:

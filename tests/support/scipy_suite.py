@@ -32,10 +32,12 @@ def _replace(theirs, name, ours):
     setattr(theirs, name, noted)
 
 
-for _module in (ndimage, signal):
-    _theirs = importlib.import_module(_module.__name__.replace("primdispatch", "scipy"))
-    for _name in _module.__all__:
-        _replace(_theirs, _name, getattr(_module, _name))
+def pytest_configure():
+    """Not on import: the search for doctests imports this too, and SciPy is our tests' oracle."""
+    for module in (ndimage, signal):
+        theirs = importlib.import_module(module.__name__.replace("primdispatch", "scipy"))
+        for name in module.__all__:
+            _replace(theirs, name, getattr(module, name))
 
 
 @functools.cache

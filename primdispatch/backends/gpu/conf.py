@@ -77,7 +77,19 @@ class ProductKernel(Spec, Protocol):
     def layer(self) -> Layer: ...
 
 
-def product_conf(p: Product, kernel: ProductKernel, gpu: Gpu, speed: float, **fields: Any) -> Conf:
+# Gives the launches of a kernel that knows its arrays' pitches, for its views and its scratch.
+KernelLauncher = Callable[[Any, Views, View], list[Launch]]
+
+
+def product_conf(
+    p: Product,
+    kernel: ProductKernel,
+    gpu: Gpu,
+    speed: float,
+    launcher: KernelLauncher = lambda kernel, views, scratch: [Launch(kernel, views)],
+    launches: int = 1,
+    **fields: Any,
+) -> Conf:
     """`speed` is the kernel's rate of useful arithmetic, over the peak for plain f32."""
     nbytes = p.data_bytes + p.weights_elements * itemsize(p.weights.dtype)
     layouts = {"src": kernel.layer.src_layout, "dst": kernel.layer.dst_layout}
@@ -86,8 +98,8 @@ def product_conf(p: Product, kernel: ProductKernel, gpu: Gpu, speed: float, **fi
     return gpu_conf(
         p,
         gpu,
-        functools.partial(_with_pitches, kernel, roles),
-        work=Work(flops=p.flops / speed, bytes=nbytes),
+        functools.partial(_with_pitches, launcher, kernel, roles),
+        work=Work(flops=p.flops / speed, bytes=nbytes, calls=launches),
         src_layout=layouts["src"],
         dst_layout=layouts["dst"],
         pitched=pitched,
@@ -96,11 +108,13 @@ def product_conf(p: Product, kernel: ProductKernel, gpu: Gpu, speed: float, **fi
     )
 
 
-def _with_pitches(kernel: Any, roles: list[str], views: Views, scratch: View) -> list[Launch]:
+def _with_pitches(
+    launcher: KernelLauncher, kernel: Any, roles: list[str], views: Views, scratch: View
+) -> list[Launch]:
     pitches = tuple((name, views[name].pitch) for name in roles if not views[name].is_dense())
     if pitches:
         kernel = attrs.evolve(kernel, layer=attrs.evolve(kernel.layer, pitches=pitches))
-    return [Launch(kernel, views)]
+    return launcher(kernel, views, scratch)
 
 
 def power_of_two(count: int) -> int:

@@ -8,6 +8,7 @@ from primdispatch.backends.gpu.conf import power_of_two, product_conf
 from primdispatch.backends.gpu.layer import Layer
 from primdispatch.core.counting import ceil_div, round_up
 from primdispatch.core.implementation import Conf
+from primdispatch.core.problem import Layout
 from primdispatch.core.reason import Reason, Refusal, heuristic, unsupported
 from primdispatch.core.types import itemsize
 from primdispatch.host.gpu import Gpu
@@ -21,7 +22,8 @@ from primdispatch.units import counted
 _LANES = 128
 _ACROSS = 8  # work items whose 16-byte loads of weights make up one cache line
 _BUSY_LANES = 256  # on each unit, to hide the latency of memory
-_FEW_ROWS = 4
+_FEW_ROWS = _USUAL_PIXELS = 4
+_COALESCING_SHARES = 4  # work items that read one pixel's channels side by side
 _MOST_SLIDING_TAPS = 7  # each adds to the code, and to the registers
 _REUSE_AT_PEAK = 6  # multiply-adds for each load, on an H100
 
@@ -31,9 +33,10 @@ def _tiles(layer: Layer, name: str, gpu: Gpu) -> Tiles:
     width, blocks = layer.axes[2].positions, 2 - ceil_div(layer.oc, BLOCK) % 2
     choices = [
         _sliding_if_shared(Tiles(layer, name, pixels, blocks, 1, 1))
-        for pixels in (4, 2, 1)
+        for pixels in (8, 4, 2, 1)
         if round_up(width, pixels) <= 1.15 * width
     ]
+    choices = [each for each in choices if each.slides or each.pixels <= _USUAL_PIXELS]
     lanes, columns = gpu.lanes(_LANES), choices[0].columns
     across = min(power_of_two(columns), _ACROSS, lanes)
     if columns % across and columns <= min(2 * _ACROSS, lanes):
@@ -42,7 +45,12 @@ def _tiles(layer: Layer, name: str, gpu: Gpu) -> Tiles:
     enough = gpu.units * _BUSY_LANES * max(1, itemsize(layer.src_dtype) // 2)
     most = _most_shares(choices[0], lanes // across, gpu)
     tiles = next((t for t in choices if t.rows * columns * most >= enough), choices[-1])
-    shares = min(most, power_of_two(ceil_div(enough, tiles.rows * columns)))
+    if tiles.pixels > _USUAL_PIXELS:  # each has twice the loads in flight
+        enough //= 2
+    shares = power_of_two(ceil_div(enough, tiles.rows * columns))
+    if columns == 1 and layer.src_layout is Layout.CHANNELS_LAST:
+        shares = max(shares, _COALESCING_SHARES)
+    shares = min(shares, most)
     down = min(lanes // (across * shares), tiles.rows)
     return attrs.evolve(tiles, across=across, down=down, shares=shares)
 

@@ -55,7 +55,7 @@ class Graph:
         copies = cloned(inputs.dense)
         with seeds_kept():
             seeds.restore()
-            results = _NotingOrders(self._module).run(*copies)
+            results = _NotingResults(self._module).run(*copies)
         outcome = Outcome(*self._filled(list(results), copies), copies[: inputs.first_of_state])
         if not outcome.agrees_with(eager):
             raise Uncapturable("its traced graph gives another result than its code")
@@ -99,13 +99,15 @@ class Graph:
                 raise Uncapturable("it writes to a tensor that shares its memory with another")
 
 
-class _NotingOrders(Interpreter):  # type: ignore[misc]
-    """Tracing only predicts strides, so each node gets its result's real order in memory."""
+class _NotingResults(Interpreter):  # type: ignore[misc]
+    """Tracing only predicts strides and autocast's types, so each node gets its real ones."""
 
     def run_node(self, node: Node) -> Any:
         result = super().run_node(node)
         if torch.is_tensor(result) and result.layout == torch.strided:
             node.meta["order"] = order_of(result)
+            if node.op == "call_function" and node.meta["val"].dtype != result.dtype:
+                node.meta["val"] = node.meta["val"].to(result.dtype)
         return result
 
 

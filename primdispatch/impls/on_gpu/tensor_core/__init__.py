@@ -1,26 +1,28 @@
 """Convolution, deconvolution and matmul on NVIDIA's tensor cores."""
 
+import functools
 import math
 from collections.abc import Iterator
 
 import attrs
 
-from primdispatch.backends.gpu.conf import power_of_two, product_conf
+from primdispatch.backends.gpu.conf import product_conf
 from primdispatch.backends.gpu.layer import Layer
-from primdispatch.core.counting import ceil_div, round_up
 from primdispatch.core.implementation import Conf
 from primdispatch.core.problem import Layout
 from primdispatch.core.reason import Reason, Refusal, unsupported
 from primdispatch.core.types import itemsize
 from primdispatch.host.gpu import Gpu
 from primdispatch.impls.on_gpu.tensor_core import hardware
-from primdispatch.impls.on_gpu.tensor_core.gemm import HOPPER, ImplicitGemm
+from primdispatch.impls.on_gpu.tensor_core.gemm import ImplicitGemm
 from primdispatch.impls.on_gpu.tensor_core.kernel import TritonKernel
+from primdispatch.impls.on_gpu.tensor_core.slices import Totals, partial_bytes
+from primdispatch.impls.on_gpu.tensor_core.tiling import COPY_ALIGNMENT, sliced, tiled
 from primdispatch.ops.product import Product
 
-_LINE = 128  # bytes of each row in one step: the widest that shared memory swizzles
-_COPY_ALIGNMENT = 16  # bytes, of every stride that the copy engine takes
-_LONGEST_BOX_SIDE, _LONGEST_BOX_STEP = 256, 8
+# The peak for factors of one byte, over that for plain f32, by how they are loaded.
+_COPIED_PEAK, _GATHERED_PEAK, _UNALIGNED_PEAK = 22, 10, 6
+_SHORT_ROW_BYTES = 32  # a group's rows up to this waste as much of each load as unaligned ones
 
 
 def _refusals(p: Product, gpu: Gpu) -> Iterator[Reason]:
@@ -29,130 +31,15 @@ def _refusals(p: Product, gpu: Gpu) -> Iterator[Reason]:
         yield unsupported("reduction", terms, f"at most {hardware.LONGEST_SUM:,}")
 
 
-def _can_copy_in(gemm: ImplicitGemm, gpu: Gpu) -> bool:
-    layer = gemm.layer
-    reach = max(
-        a.size + abs(a.pad) + a.taps * a.dilation + a.outputs * a.stride for a in layer.axes
-    )
-    return (
-        gpu.capability == HOPPER
-        and layer.ic * itemsize(layer.src_dtype) % _COPY_ALIGNMENT == 0
-        and layer.ic * itemsize(layer.src_dtype) > _LINE // 2  # gathering short rows is faster
-        and (layer.groups == 1 or layer.ic % gemm.depth == 0)  # or it would read the next group
-        and all(a.mode == "zeros" and a.advance <= _LONGEST_BOX_STEP for a in gemm.axes)
-        and reach < 2**30
-    )
-
-
-def _can_copy_out(gemm: ImplicitGemm) -> bool:
-    layer = gemm.layer
-    return (
-        layer.dst_layout is Layout.CHANNELS_LAST
-        and layer.dst_dtype in hardware.FLOATS
-        and all(axis.stride == 1 or not axis.transposed for axis in layer.axes)
-        and layer.oc * itemsize(layer.dst_dtype) % _COPY_ALIGNMENT == 0
-        and (layer.groups == 1 or layer.oc % gemm.columns == 0)
-    )
-
-
-def _boxes(rows: int, limits: tuple[int, ...]) -> Iterator[tuple[int, ...]]:
-    """Each way to write `rows`, a power of two, as a product of sides within the limits."""
-    if not limits:
-        if rows == 1:
-            yield ()
-        return
-    for side in (1 << shift for shift in range(min(rows, limits[0]).bit_length())):
-        yield from ((side, *rest) for rest in _boxes(rows // side, limits[1:]))
-
-
-def _box(gemm: ImplicitGemm) -> tuple[int, ...] | None:
-    """The one that needs the fewest tiles; of those, the one with the longest rows."""
-    limits = (
-        1 if gemm.layer.weights_per_image else _LONGEST_BOX_SIDE,
-        *(_LONGEST_BOX_SIDE // axis.advance for axis in gemm.axes),
-    )
-    boxes = _boxes(gemm.rows, limits)
-    return min(boxes, key=lambda box: math.prod(map(ceil_div, gemm.extent, box)), default=None)
-
-
-def _gathered(layer: Layer, gpu: Gpu) -> ImplicitGemm:
-    size = itemsize(layer.src_dtype)
-    gemm = ImplicitGemm(
-        layer=layer, gpu=gpu, rows=128, columns=128, depth=_LINE // size, warps=8, stages=3
-    )
-    terms = layer.ic * (1 if layer.phases > 1 else layer.taps)
-    depth = min(gemm.depth, max(16, power_of_two(terms)))
-    if terms > depth and layer.ic * size % _COPY_ALIGNMENT:  # each narrow load takes a register
-        depth = min(depth, 32)
-    gemm = attrs.evolve(gemm, depth=depth)
-    if gemm.all_columns <= 64 or gemm.tiles < gpu.units or gemm.splits_weights:
-        columns = min(64, max(16, power_of_two(gemm.all_columns)))
-        gemm = attrs.evolve(gemm, columns=columns, warps=4)
-    is_short = gemm.length == depth
-    if gemm.columns <= 64 and (is_short or gemm.tiles < gpu.units or gemm.accumulators > 1):
-        gemm = attrs.evolve(gemm, rows=64)
-    # Rounding to tf32 takes the source through registers, which Hopper cannot pipeline safely.
-    stages = 1 if size == 4 and gpu.capability >= HOPPER else gemm.stages
-    return attrs.evolve(gemm, stages=stages)
-
-
-def _copied(layer: Layer, gpu: Gpu, rows: int, columns: int) -> ImplicitGemm | None:
-    """One program stays on each multiprocessor, or two small ones, with a deep pipeline."""
-    size = itemsize(layer.src_dtype)
-    depths = (nbytes // size for nbytes in (_LINE, _LINE // 2, _LINE // 4) if nbytes >= 16 * size)
-    depth = min(depths, key=lambda depth: round_up(layer.ic, depth) * (1 + 16 / depth))
-    gemm = ImplicitGemm(
-        layer=layer, gpu=gpu, rows=rows, columns=columns, depth=depth, warps=4, stages=0
-    )
-    if not _can_copy_in(gemm, gpu) or not (box := _box(gemm)):
-        return None
-    is_matrix = layer.images == 1 and math.prod(axis.size for axis in layer.axes[:2]) == 1
-    is_matrix &= all(axis.is_plain for axis in layer.axes[:2]) and box[3] == rows
-    programs = 1 if rows * columns >= 128 * 128 else 2
-    spare = gpu.shared_bytes // programs - 2048 - rows * columns * itemsize(layer.dst_dtype)
-    stages = min(5, spare // ((rows + columns * gemm.parts_at_once) * depth * size))
-    # An epilogue that waits for a whole tile of operands needs other programs to run meanwhile.
-    waits = any(each.reach in ("full", "dst") for each in layer.epilogue.formulas)
-    return attrs.evolve(
-        gemm,
-        box=box,
-        # Triton 3.6 passes a box of more axes through registers if it is the left factor, which
-        # gives wrong sums now and then. It also stores such a box two bytes at a time.
-        swapped=not is_matrix,
-        copies_out=is_matrix and _can_copy_out(gemm),
-        warps=8 if rows > 64 and rows * columns * gemm.accumulators > 128 * 128 else 4,
-        stages=min(stages, 3) if waits else stages,
-        resident=None if waits else programs * gpu.units,
-    )
-
-
-def _takes_widest_tile(gemm: ImplicitGemm) -> bool:
-    """Its totals do not fit the registers, which on an H200 only a plain matrix makes up for."""
-    has_room = gemm.accumulators == 1 or (gemm.layer.taps == 1 and not gemm.splits_weights)
-    return has_room and not gemm.all_columns % 256
-
-
-def _choose(layer: Layer, gpu: Gpu) -> ImplicitGemm:
-    """The largest tile that leaves few multiprocessors idle."""
-    gemm = _gathered(layer, gpu)
-    tiles = [(128, 128), (64, 128), (64, 64)]
-    if gemm.tiles >= 6 * gpu.units and gemm.length >= 2048 and _takes_widest_tile(gemm):
-        tiles.insert(0, (128, 256))  # long sums, and enough of them to even out the waves
-    if gemm.all_columns <= 64:
-        tiles = [(256, 64), (128, 64), (64, 64)] if layer.taps > 1 else [(128, 64), (64, 64)]
-    copied = [found for t in tiles if (found := _copied(layer, gpu, *t)) and found.stages > 2]
-    if copied:
-        gemm = next((found for found in copied if 3 * found.tiles >= 2 * gpu.units), copied[-1])
-    return gemm
-
-
 def _speed(p: Product, gemm: ImplicitGemm, gpu: Gpu) -> float:
     """Filler counts as work, and small tiles reuse less of what they load."""
     area = gemm.rows * gemm.columns
     length = gemm.length / math.prod(axis.phases for axis in gemm.axes)
     useful = max(p.flops, 1) / (2 * area * length * max(gemm.tiles, gpu.units))
     size = itemsize(p.src.dtype)
-    peak = (22 if gemm.box else 6 if p.ic * size % _COPY_ALIGNMENT else 10) / size
+    is_short = gemm.layer.groups > 1 and p.ic * size <= _SHORT_ROW_BYTES
+    gathered = _UNALIGNED_PEAK if is_short or p.ic * size % COPY_ALIGNMENT else _GATHERED_PEAK
+    peak = (_COPIED_PEAK if gemm.box else gathered) / size
     return peak / gemm.parts_at_once * useful * min(1, math.sqrt(area) / 128)
 
 
@@ -162,7 +49,8 @@ def init_conf(p: Product, gpu: Gpu) -> Conf | Refusal:
     layer = Layer.of(p, src_layout=Layout.CHANNELS_LAST).flattened()
     if layer.src_dtype == "f32":  # it holds any weights
         layer = attrs.evolve(layer, weights_dtype="f32")
-    gemm = _choose(layer, gpu)
+    whole = tiled(layer, gpu)
+    gemm = sliced(whole) or whole
     stacked = math.prod(gemm.stacks)
     summary = (
         f"{gemm.rows}x{gemm.columns}x{gemm.depth} tiles, {gemm.warps} warps, {gemm.stages} stages, "
@@ -175,5 +63,15 @@ def init_conf(p: Product, gpu: Gpu) -> Conf | Refusal:
     if gemm.subtotals > 1:
         summary += f", subtotals of {gemm.subtotal_steps * gemm.depth:,} terms"
     fpmath = "tf32" if p.src.dtype == "f32" else "strict"
-    fields = {"summary": summary, "packing": gemm.packing, "fpmath": fpmath}
-    return product_conf(p, TritonKernel(gemm.layer, gemm), gpu, _speed(p, gemm, gpu), **fields)
+    conf = functools.partial(product_conf, p, gpu=gpu, speed=_speed(p, gemm, gpu), fpmath=fpmath)
+    if gemm is whole:
+        return conf(TritonKernel(layer, gemm), summary=summary, packing=gemm.packing)
+    totals = Totals(layer, gemm)
+    return conf(
+        totals,
+        summary=f"{summary}, the channels in {gemm.layer.groups} slices",
+        packing=totals.packing,
+        launcher=Totals.launches,
+        launches=2,
+        scratch=partial_bytes(gemm.layer),
+    )

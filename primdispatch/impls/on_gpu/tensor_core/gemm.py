@@ -49,6 +49,7 @@ class ImplicitGemm:
     copies_out: bool = False  # TMA stores them too
     swapped: bool = False  # the weights are the left factor, so the sums come transposed
     resident: int | None = None  # this many programs loop over the tiles; else each has its own
+    src_channels: int | None = None  # if the last group lacks some, which TMA then reads as zeros
 
     @functools.cached_property
     def axes(self) -> list[Axis]:

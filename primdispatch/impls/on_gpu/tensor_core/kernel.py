@@ -142,7 +142,8 @@ class _GemmWriter(TritonWriter):
         gemm, layer, is_src = self._gemm, self._layer, name == "src"
         assert gemm.box
         space = [axis.size if is_src else axis.outputs for axis in layer.axes]
-        shape = (layer.images, *space, layer.groups * (layer.ic if is_src else layer.oc))
+        inputs = gemm.src_channels or layer.groups * layer.ic
+        shape = (layer.images, *space, inputs if is_src else layer.groups * layer.oc)
         steps = (1, *(axis.advance if is_src else 1 for axis in gemm.axes), 1)
         strides = layer.src_strides if is_src else layer.results["dst"].strides
         box, at = (*gemm.box, channels), (*corner, channel)
