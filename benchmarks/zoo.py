@@ -61,7 +61,8 @@ def published(family: str, head: str = "ForImageClassification", **config) -> Ca
 
 
 def efficientnet_b0() -> nn.Module:
-    model = published("EfficientNet", width_coefficient=1, depth_coefficient=1, hidden_dim=1280)()
+    sizes = {"width_coefficient": 1.0, "depth_coefficient": 1.0, "hidden_dim": 1280}
+    model = published("EfficientNet", **sizes)()
     model.model.efficientnet.pooler = nn.AdaptiveAvgPool2d(1)  # OpenVINO refuses its huge window
     return model
 

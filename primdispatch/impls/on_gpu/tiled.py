@@ -41,6 +41,8 @@ def _tiles(layer: Layer, name: str, gpu: Gpu) -> Tiles:
     across = min(power_of_two(columns), _ACROSS, lanes)
     if columns % across and columns <= min(2 * _ACROSS, lanes):
         across = columns
+    if layer.groups > 1:  # neighbours read different channels, so each load spans several lines
+        across = min(across, _ACROSS // blocks)
     # Wider values take more loads, and so more work items to wait for them.
     enough = gpu.units * _BUSY_LANES * max(1, itemsize(layer.src_dtype) // 2)
     most = _most_shares(choices[0], lanes // across, gpu)

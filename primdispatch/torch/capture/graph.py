@@ -106,8 +106,9 @@ class _NotingResults(Interpreter):  # type: ignore[misc]
         result = super().run_node(node)
         if torch.is_tensor(result) and result.layout == torch.strided:
             node.meta["order"] = order_of(result)
-            if node.op == "call_function" and node.meta["val"].dtype != result.dtype:
-                node.meta["val"] = node.meta["val"].to(result.dtype)
+            traced = node.meta.get("val", result)
+            if node.op == "call_function" and traced.dtype != result.dtype:
+                node.meta["val"] = traced.to(result.dtype)
         return result
 
 
