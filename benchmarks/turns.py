@@ -20,6 +20,7 @@ from unittest import mock
 import numpy as np
 
 THREADS = int(os.environ.get("OMP_NUM_THREADS", os.cpu_count() or 1))
+NAME_WIDTH = 56
 ROUNDS = 7
 FEWEST_CALLS = 3
 
@@ -116,7 +117,11 @@ def scores(
 def race(cases: Iterable[Case], libraries: Mapping[str, Library], turn_seconds: float) -> bool:
     """Print the first library's speed over the fastest other's. True if its results were right."""
     ours, *peers = libraries
-    print(f"{'ms (s to first result); ! is wrong':44}", *(f"{n:>18}" for n in libraries), " ratio")
+    print(
+        f"{'ms (s to first result); ! is wrong':{NAME_WIDTH}}",
+        *(f"{n:>18}" for n in libraries),
+        " ratio",
+    )
     ratios, our_total, peer_total, all_right = [], 0.0, 0.0, True
     for case, score in scores(cases, libraries, turn_seconds):
         fastest = min(score[name].seconds for name in peers if name in score)
@@ -125,7 +130,7 @@ def race(cases: Iterable[Case], libraries: Mapping[str, Library], turn_seconds: 
         peer_total += case.count * fastest
         all_right &= score[ours].right
         cells = (_cell(score.get(name)) for name in libraries)
-        print(f"{case.name:44}", *cells, f"{ratios[-1]:6.2f}", flush=True)
+        print(f"{case.name:{NAME_WIDTH}}", *cells, f"{ratios[-1]:6.2f}", flush=True)
     print(
         f"ratio of the totals {peer_total / our_total:.2f},",
         f"geometric mean {statistics.geometric_mean(ratios):.2f}, worst {min(ratios):.2f}",

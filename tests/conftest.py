@@ -52,6 +52,23 @@ def engine(request, monkeypatch):
     return where
 
 
+@pytest.fixture
+def cupy():
+    from support import engines
+
+    engines.require("cuda")
+    return pytest.importorskip("cupy")
+
+
+@pytest.fixture
+def torch(cupy):
+    """PyTorch, if it and this library can both use a card."""
+    torch = pytest.importorskip("torch")
+    if not torch.cuda.is_available():
+        pytest.skip("this PyTorch has no CUDA")
+    return torch
+
+
 def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
     given = {str(mark.args[0]) for mark in metafunc.definition.iter_markers("parametrize")}
     has_own = any("entry" in names or "engine" in names for names in given)

@@ -86,20 +86,6 @@ def test_integers_are_converted_on_the_device(gpu, dtype):
     np.testing.assert_array_equal(converted, values.T)
 
 
-@pytest.fixture
-def cupy():
-    require("cuda")
-    return pytest.importorskip("cupy")
-
-
-@pytest.fixture
-def torch(cupy):
-    torch = pytest.importorskip("torch")
-    if not torch.cuda.is_available():
-        pytest.skip("this PyTorch has no CUDA")
-    return torch
-
-
 @pytest.mark.cuda
 class TestOnCuda:
     def test_each_library_gets_its_own_kind_back(self, cupy, torch):

@@ -2,29 +2,20 @@
 
 import json
 
-import attrs
 import numpy as np
 import pytest
 from scipy import signal
 from support import oracle
 
 import primdispatch as pdx
-from primdispatch.cli import bench, comparison
 from primdispatch.cli.main import main
 from primdispatch.ops.descriptors import normalise
-from primdispatch.tuning import hard_data, peak, timing
+from primdispatch.tuning import hard_data
 from primdispatch.tuning.oracle import sums
 from primdispatch.tuning.workload import Workload
 
 LAYER = "mb1ic4ih90oc3kh3"  # it has more pixels than the sample
-
-
-@pytest.fixture(autouse=True)
-def quick(monkeypatch):
-    monkeypatch.setattr(timing, "sleep", lambda seconds: None)
-    monkeypatch.setattr(comparison, "peak_for", lambda *_: peak.Peak(1e11, "a guess", 1))
-    for command, effort in bench._EFFORTS.items():
-        monkeypatch.setitem(bench._EFFORTS, command, attrs.evolve(effort, turn_seconds=0))
+pytestmark = pytest.mark.usefixtures("quick")
 
 
 @pytest.fixture

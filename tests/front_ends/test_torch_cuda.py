@@ -5,7 +5,7 @@ import pickle
 import warnings
 
 import pytest
-from support import engines, torch_operators
+from support import torch_operators
 from support.torch_models import (
     Net,
     assert_alike,
@@ -96,10 +96,7 @@ def engines_of(fast):
 @pytest.mark.cuda
 class TestOnACard:
     @pytest.fixture(autouse=True)
-    def card(self, monkeypatch):
-        engines.require("cuda")
-        if not torch.cuda.is_available():
-            pytest.skip("this PyTorch has no CUDA")
+    def card(self, torch, monkeypatch):
         open_only(monkeypatch, -1)
         with torch.no_grad(), warnings.catch_warnings(action="error", category=PerformanceWarning):
             yield

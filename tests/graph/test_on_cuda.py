@@ -5,27 +5,12 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
-from support.engines import require
 from support.gpu_networks import IMAGES, SLICES, TOKENS
 from support.layers import assert_close, normal
 
 import primdispatch as pdx
 
 pytestmark = pytest.mark.cuda
-
-
-@pytest.fixture
-def cupy():
-    require("cuda")
-    return pytest.importorskip("cupy")
-
-
-@pytest.fixture
-def torch(cupy):
-    torch = pytest.importorskip("torch")
-    if not torch.cuda.is_available():
-        pytest.skip("this PyTorch has no CUDA")
-    return torch
 
 
 @pytest.fixture
