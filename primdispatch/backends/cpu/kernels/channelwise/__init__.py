@@ -27,7 +27,6 @@ _STRIP_BYTES = 16 << 10  # of a source row; each vector of channels walks its pa
 _MAX_SOURCE_ROWS = 14  # each takes a pointer
 _MAX_PRODUCTS = 200  # in the body of one pass, to compile quickly
 _MAX_BOX_KERNEL = 7  # likewise, since a box unrolls all its taps
-_CONFLICTING_BYTES = 2048  # pixels that lie a multiple of this apart crowd into few sets of L1
 
 
 def _cut(kernel: Boxes | Sliding, extent: Shape, threads: int) -> Tasks:
@@ -147,11 +146,8 @@ def _boxes(p: Convolution, isa: Isa, spacing: Triple | None) -> tuple[Boxes, flo
     """The sums fill the registers that the weights leave; a stride leaves them less to share."""
     height, is_dense, is_roomy = p.out_size[1], p.strides[1:] == (1, 1), isa.registers > 16
     rows, columns = 2, 4 if is_roomy or p.taps > HELD_TAPS else 3 if is_dense else 2
-    step_bytes = p.groups * p.strides[2] * itemsize(p.src.dtype)
     if height == 1:
         rows, columns = 1, 2 * columns
-    elif not is_roomy and p.taps <= HELD_TAPS and not step_bytes % _CONFLICTING_BYTES:
-        rows, columns = 1, 2  # a vector is half a line, whose other half must outlast the box
     elif is_roomy and is_dense and p.taps <= HELD_TAPS and round_up(height, 4) <= 1.15 * height:
         rows = 4
     packing, epilogue = Lanewise(isa, p.weights_shape, "f32"), VectorEpilogue.of(p)
