@@ -1,9 +1,11 @@
 """Makes a run independent of the user's settings, and the same each time. Gives tests an engine."""
 
+import json
 import os
 import shutil
 import tempfile
 
+import attrs
 import pytest
 from hypothesis import HealthCheck, settings
 from support import places
@@ -67,6 +69,35 @@ def torch(cupy):
     if not torch.cuda.is_available():
         pytest.skip("this PyTorch has no CUDA")
     return torch
+
+
+@pytest.fixture
+def empty_cache(tmp_path, monkeypatch):
+    monkeypatch.setenv("PRIMDISPATCH_CACHE_DIR", str(tmp_path / "cache"))
+
+
+@pytest.fixture
+def quick(monkeypatch):
+    """Commands run each entry once, and do not measure the machine's peak."""
+    from primdispatch.cli import bench, comparison
+    from primdispatch.tuning import peak, timing
+
+    monkeypatch.setattr(timing, "sleep", lambda seconds: None)
+    monkeypatch.setattr(comparison, "peak_for", lambda *_: peak.Peak(1e11, "a guess", 1))
+    for command, effort in bench._EFFORTS.items():
+        monkeypatch.setitem(bench._EFFORTS, command, attrs.evolve(effort, turn_seconds=0))
+
+
+@pytest.fixture
+def run_json(capsys):
+    """A function that runs a command with `--json`, and gives what it printed."""
+    from primdispatch.cli.main import main
+
+    def run(*words, status=0):
+        assert main([*words, "--json"]) == status
+        return json.loads(capsys.readouterr().out, parse_constant=pytest.fail)
+
+    return run
 
 
 def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
