@@ -1,10 +1,7 @@
 """Hugging Face's networks through `optimize`."""
 
-import importlib
-from pathlib import Path
-
 import pytest
-from support import need, unavailable
+from support import need, pretrained, unavailable
 from support.torch_models import as_graphs, assert_calls_alike, convolutions, left, open_only, torch
 
 from primdispatch.torch import optimize
@@ -19,19 +16,17 @@ EGYPTIAN_CAT, TABBY, TIGER_CAT = 285, 281, 282
 @torch.no_grad()
 def test_logits_agree_with_pytorch(name, count, monkeypatch):
     need("huggingface_hub", "safetensors", "skimage", "transformers")
-    monkeypatch.syspath_prepend(Path(__file__).resolve().parents[2] / "benchmarks")
-    models = importlib.import_module("models")
     try:
-        model = models.MODELS[name]()
+        model = pretrained.MODELS[name]()
     except OSError as error:
         unavailable(f"cannot download the model: {error}")
-    cat = models.photograph()
+    cat = pretrained.photograph()
     open_only(monkeypatch, 3)
     fast = optimize(model, cat)
     for x in (cat[..., 8:-11], cat):
         actual, expected = fast(x), model(x)
         assert type(actual) is type(expected)
-        actual, expected = models.logits(actual), models.logits(expected)
+        actual, expected = pretrained.logits(actual), pretrained.logits(expected)
         assert (actual - expected).norm() < 1e-4 * expected.norm()
     assert actual.argmax() in (EGYPTIAN_CAT, TABBY, TIGER_CAT)
 
