@@ -28,8 +28,7 @@ class OnGpu:
         try:
             self._device_name = self._engine.device.name
         except Unavailable as error:
-            fix = f"; {error.fix}" if error.fix else ""
-            raise InvalidArguments(f"engine is {name!r}, but {error}{fix}") from None
+            raise InvalidArguments(f"engine is {name!r}, but {error.with_fix}") from None
 
     def arguments(self, given: Sequence[Any]) -> tuple[list[Any], DeviceArray | None]:
         """The integers, and each array on the device; and the first array that was there before."""

@@ -38,7 +38,7 @@ def _objection_to_engine(engine: str) -> str | None:
     try:
         open_device(engine)
     except Unavailable as error:
-        return f"{error}; {error.fix}" if error.fix else str(error)
+        return error.with_fix
     return None
 
 

@@ -28,8 +28,7 @@ SMALL = ["--shape=x:2x3x8x8", "--max-isa=numpy"]
 
 
 @pytest.fixture
-def file(tmp_path, monkeypatch):
-    monkeypatch.setenv("PRIMDISPATCH_CACHE_DIR", str(tmp_path / "cache"))
+def file(tmp_path, monkeypatch, empty_cache):
     monkeypatch.setattr(timing, "sleep", lambda seconds: None)
     monkeypatch.setattr(timing, "_MOST_RUNS", 2)
     monkeypatch.setattr(network, "_PROFILE_SECONDS", 0)

@@ -96,6 +96,10 @@ class Unavailable(RuntimeError):
         super().__init__(message)
         self.code, self.fix = code, fix
 
+    @property
+    def with_fix(self) -> str:
+        return f"{self}; {self.fix}" if self.fix else str(self)
+
 
 def open_device(engine: str) -> Device:
     """`engine` is "opencl" or "cuda", and may end with a device's number, as in "cuda:1"."""

@@ -31,7 +31,7 @@ def imported(name: str, value: Any) -> DeviceArray:
     try:
         queue = open_device(f"cuda:{number}").queue(value)
     except Unavailable as error:
-        raise InvalidArguments(f"{name} is on a GPU, but {error}; {error.fix}") from None
+        raise InvalidArguments(f"{name} is on a GPU, but {error.with_fix}") from None
     try:
         if is_tensor:
             value = value.resolve_neg()

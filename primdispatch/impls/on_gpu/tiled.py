@@ -22,7 +22,8 @@ from primdispatch.units import counted
 _LANES = 128
 _ACROSS = 8  # work items whose 16-byte loads of weights make up one cache line
 _BUSY_LANES = 256  # on each unit, to hide the latency of memory
-_FEW_ROWS = _USUAL_PIXELS = 4
+_FEW_ROWS = 4
+_USUAL_PIXELS = 4  # of a work item; only one whose taps share their loads takes more
 _COALESCING_SHARES = 4  # work items that read one pixel's channels side by side
 _MOST_SLIDING_TAPS = 7  # each adds to the code, and to the registers
 _REUSE_AT_PEAK = 6  # multiply-adds for each load, on an H100
